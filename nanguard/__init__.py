@@ -1,0 +1,1 @@
+"""Keep NaN and Inf from ruining a training run, and say where they came from."""

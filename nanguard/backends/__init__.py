@@ -1,0 +1,1 @@
+"""One adapter for each framework: torch, tensorflow, jax, dynet and numpy."""

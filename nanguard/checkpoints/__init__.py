@@ -1,0 +1,1 @@
+"""Private: readers behind `nanguard scan`."""

@@ -1,0 +1,1 @@
+"""Private: what is bad and what to do about it. Imports no framework."""

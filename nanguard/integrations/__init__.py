@@ -1,0 +1,1 @@
+"""Callbacks for Lightning, the transformers Trainer and Keras."""

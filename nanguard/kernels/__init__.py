@@ -1,0 +1,1 @@
+"""Private: one-pass scans for the CPU, OpenCL and CUDA."""

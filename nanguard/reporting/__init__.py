@@ -1,0 +1,1 @@
+"""Private: the terminal message, the files of a run, and the HTML report."""
