@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from nanguard.kernels import figures
 
 
 class Stats(NamedTuple):
@@ -24,25 +25,54 @@ class Stats(NamedTuple):
 class ScanResult:
     """A tree's figures. Index it with a leaf's dotted name for that leaf's own."""
 
-    def __init__(self, names: Sequence[str], leaves: Sequence[Stats]) -> None:
+    __slots__ = ("_index", "_names", "_rows", "absmax", "nan", "neginf", "norm", "posinf")
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        leaves: Sequence[figures.Figures] | bytes,
+        total: figures.Figures | None = None,
+    ) -> None:
+        """A kernel passes its leaves packed, with their total: most are never looked at."""
         self._names = names
-        self._leaves = leaves
-        self.nan = sum(leaf.nan for leaf in leaves)
-        self.posinf = sum(leaf.posinf for leaf in leaves)
-        self.neginf = sum(leaf.neginf for leaf in leaves)
-        self.absmax = max((leaf.absmax for leaf in leaves), default=0.0)
-        self.norm = math.hypot(*(leaf.norm for leaf in leaves))
+        self._rows = leaves
+        self._index: dict[str, list[Stats]] | None = None
+        if total is None:
+            total = figures.combine(figures.unpack(leaves))
+        self.nan, self.posinf, self.neginf, self.absmax, self.norm = total
 
     @property
     def finite(self) -> bool:
+        """Whether there is no NaN and no Inf."""
         return not (self.nan or self.posinf or self.neginf)
 
     @property
     def bad(self) -> list[str]:
-        return [name for name, leaf in self.items() if not leaf.finite]
+        """The names of the leaves that hold NaN or Inf, in the tree's order."""
+        return [] if self.finite else [name for name, leaf in self.items() if not leaf.finite]
 
     def items(self) -> list[tuple[str, Stats]]:
-        return list(zip(self._names, self._leaves, strict=True))
+        """Each leaf's name and figures, in the tree's order."""
+        return list(zip(self._names, map(Stats._make, figures.unpack(self._rows)), strict=True))
 
     def __getitem__(self, name: str) -> Stats:
-        return dict(self.items())[name]
+        if self._index is None:
+            self._index = {}
+            for each, leaf in self.items():
+                self._index.setdefault(each, []).append(leaf)
+        # Keys such as 1 and "1" give two leaves one name, and neither may hide the other.
+        return Stats._make(figures.combine(self._index[name]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    # Without this, `for leaf in result` would index with 0 and end in a baffling KeyError.
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        bad = self.bad
+        shown = ", ".join([*map(repr, bad[:5]), *["..."] * (len(bad) > 5)])
+        return (
+            f"ScanResult(finite={self.finite}, nan={self.nan}, posinf={self.posinf}, "
+            f"neginf={self.neginf}, absmax={self.absmax:g}, norm={self.norm:g}, bad=[{shown}])"
+        )

@@ -1,0 +1,43 @@
+"""Scans DyNet's parameters and expressions. DyNet hands out their values only as copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import _dynet  # Importing `dynet` would initialise the library, ahead of the user's settings.
+import numpy as np
+
+from nanguard.core.stats import ScanResult, Stats
+from nanguard.kernels import cpu
+
+_PARAMETERS = (_dynet.Parameters, _dynet.LookupParameters)
+
+
+def is_array(node: Any) -> bool:
+    return isinstance(node, (*_PARAMETERS, _dynet.Expression))
+
+
+def is_inexact(array: Any) -> bool:
+    return True
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    if hasattr(node, "param_collection"):  # the RNN and softmax builders
+        node = node.param_collection()
+    if not isinstance(node, _dynet.ParameterCollection):
+        return None
+    parameters = [*node.parameters_list(), *node.lookup_parameters_list()]
+    return [(each.name().strip("/").replace("/", "."), each) for each in parameters]
+
+
+def scan_tensors(names: Sequence[str], tensors: Sequence[Any]) -> ScanResult:
+    return ScanResult(names, [measure(each) for each in tensors])
+
+
+def measure(array: Any) -> Stats:
+    return Stats._make(cpu.measure(to_numpy(array)))
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    return np.asarray(array.as_array() if isinstance(array, _PARAMETERS) else array.npvalue())
