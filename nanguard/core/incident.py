@@ -67,6 +67,7 @@ class NonFiniteError(FloatingPointError):
 def to_record(incident: Incident) -> dict[str, Any]:
     """The incident as a line of the log holds it."""
     record = dict(vars(incident))
+    record["tensors"] = [dict(entry) for entry in incident.tensors]
     record["diagnosis"] = incident.diagnosis and asdict(incident.diagnosis)
     return record
 
@@ -104,7 +105,9 @@ def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
     if diagnosis.source:
         lines.append(labelled("", f"    {diagnosis.source}"))
     if diagnosis.cause or diagnosis.detail:
-        lines.append(labelled("cause", ": ".join(filter(None, (diagnosis.cause, diagnosis.detail)))))
+        lines.append(
+            labelled("cause", ": ".join(filter(None, (diagnosis.cause, diagnosis.detail))))
+        )
     if diagnosis.surfaced:
         lines.append(labelled("then", diagnosis.surfaced))
     if diagnosis.rows:

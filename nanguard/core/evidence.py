@@ -1,0 +1,120 @@
+"""What an adapter measured in one step, and how that reads to the decision and to a person."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from nanguard.core.decision import FLOAT32_LIMIT, Reading
+from nanguard.core.incident import TensorCounts
+from nanguard.core.sites import Site
+from nanguard.core.stats import ScanResult, Stats
+
+
+class Role(Enum):
+    """What a bad tensor is to the run. The value is its plural in messages."""
+
+    LOSS = "losses"
+    GRADIENT = "gradients"
+    BUFFER = "buffers"  # newly non-finite after the forward pass
+    CHECK = "checked tensors"  # failed a check of the user's own
+    RATE = "optimizer settings"  # the learning rate and its like
+    RESULT = "updated tensors"  # weights or optimizer state, had the update been kept
+    WEIGHT = "weights"  # non-finite before the step
+    SCALE = "loss scales"  # collapsed; `absmax` holds the scale
+
+
+UNFIXABLE = frozenset({Role.RATE, Role.RESULT, Role.WEIGHT, Role.SCALE})
+FATAL = frozenset({Role.WEIGHT, Role.SCALE})
+
+
+class Fault(NamedTuple):
+    role: Role
+    name: str
+    stats: Stats
+
+
+@dataclass(slots=True)
+class Evidence:
+    loss: float | None = None
+    gradients: ScanResult | None = None  # before any clipping, with any loss scale divided out
+    faults: Sequence[Fault] = ()  # whatever else is bad
+    limit: float = FLOAT32_LIMIT
+    clipped: bool = False
+    excused: bool = False
+    origin: int | None = None  # the rank where the fault arose, if not this one
+    site: Site | None = None  # of the clipping or the update; by default, the running line
+
+    def reading(self) -> Reading:
+        loss, gradients = self.loss, self.gradients
+        norm = 0.0 if gradients is None else gradients.norm
+        nonfinite = (loss is not None and not math.isfinite(loss)) or not (
+            gradients is None or gradients.finite
+        )
+        unfixable = fatal = False
+        for fault in self.faults:
+            nonfinite = True
+            unfixable |= fault.role in UNFIXABLE
+            fatal |= fault.role in FATAL
+        return Reading(
+            loss or 0.0,
+            loss is not None,
+            norm,
+            nonfinite,
+            norm > self.limit,
+            unfixable,
+            fatal,
+            self.clipped,
+            self.excused,
+        )
+
+    def all_faults(self) -> list[Fault]:
+        """Every non-finite tensor: the loss, then gradients, then the rest."""
+        loss = [] if self.loss is None else scalar_faults(Role.LOSS, "loss", self.loss)
+        gradients = [] if self.gradients is None else faults_in(Role.GRADIENT, self.gradients)
+        return [*loss, *gradients, *self.faults]
+
+
+def scalar_faults(role: Role, name: str, value: float) -> list[Fault]:
+    """One fault if `value` is non-finite, else none."""
+    stats = Stats(int(math.isnan(value)), int(value == math.inf), int(value == -math.inf))
+    return [] if stats.finite else [Fault(role, name, stats)]
+
+
+def faults_in(role: Role, now: ScanResult, before: ScanResult | None = None) -> list[Fault]:
+    """The bad leaves of `now`; given `before`, only those that have grown worse since.
+
+    Some state is non-finite by design: masks, forbidden transitions, an observer's initial range.
+    """
+    if now.finite:
+        return []
+    known = {} if before is None else dict(before.items())
+    return [
+        Fault(role, name, stats)
+        for name, stats in now.items()
+        if _worse(stats, known.get(name, Stats()))
+    ]
+
+
+def dead_weights(now: ScanResult, at_start: ScanResult | None = None) -> list[Fault]:
+    """Weights that hold NaN, or more Inf than at the start, when Inf counts as deliberate."""
+    baseline = dict((now if at_start is None else at_start).items()) if not now.finite else {}
+    return [
+        fault
+        for fault in faults_in(Role.WEIGHT, now)
+        if _worse(fault.stats, baseline.get(fault.name, Stats())._replace(nan=0))
+    ]
+
+
+def _worse(now: Stats, before: Stats) -> bool:
+    return now.nan > before.nan or now.posinf > before.posinf or now.neginf > before.neginf
+
+
+def tensor_counts(faults: Sequence[Fault]) -> list[TensorCounts]:
+    return [
+        TensorCounts(name=name, nan=int(s.nan), posinf=int(s.posinf), neginf=int(s.neginf))
+        for _, name, s in faults
+    ]

@@ -1,0 +1,84 @@
+"""Which line of the user's own code is running."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_OWN = Path(__file__).resolve().parent.parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_FRAMEWORKS = frozenset(
+    ["torch", "jax", "jaxlib", "optax", "flax", "equinox", "tensorflow", "keras", "tf_keras", "numpy", "scipy", "pyopencl", "cupy", "lightning", "pytorch_lightning", "accelerate"]
+)
+_USER, _INSTALLED, _MACHINERY = range(3)
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    call: str | None = None  # the library function that this line called
+
+    @property
+    def source(self) -> str | None:
+        return linecache.getline(self.file, self.line).strip() or None
+
+    @property
+    def short_file(self) -> str:
+        path = Path(self.file)
+        try:
+            return str(path.relative_to(Path.cwd()))
+        except (ValueError, OSError):
+            return self.file
+
+
+def current_site(frame: FrameType | None = None) -> Site | None:
+    """The innermost line of the user's code on the stack, from `frame` or from the caller."""
+    return site_among(_walk(frame or sys._getframe(1)))
+
+
+def site_among(frames: Iterable[tuple[str, int, str]]) -> Site | None:
+    """The user's line among (file, line, function) entries, innermost first.
+
+    Where all code is installed, as with `-m package`, the innermost that is no framework's.
+    """
+    installed = call = None
+    for file, line, function in frames:
+        owner = _owner(file)
+        if owner == _USER:
+            return Site(file, line, call)
+        if owner == _INSTALLED and installed is None:
+            installed = Site(file, line, call)
+        call = function
+    return installed
+
+
+def is_user_file(file: str) -> bool:
+    return _owner(file) == _USER
+
+
+def _walk(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=4096)
+def _owner(file: str) -> int:
+    if file.startswith("<"):
+        typed = file.startswith(("<stdin", "<string>", "<ipython-input", "<python-input"))
+        return _USER if typed else _MACHINERY
+    path = Path(file).resolve()
+    if _OWN in path.parents or path.suffix == ".pyx":
+        return _MACHINERY
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in _INSTALL_FOLDERS:
+            return _MACHINERY if package in _FRAMEWORKS else _INSTALLED
+    launcher = path.parent == Path(sysconfig.get_path("scripts")).resolve()
+    return _MACHINERY if launcher or _STANDARD_LIBRARY in path.parents else _USER

@@ -1,0 +1,70 @@
+"""The last steps' losses and norms: what tells divergence from one bad batch."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from nanguard.core.stats import Stats
+
+LayerStats = Callable[[], Iterable[tuple[str, Stats]]]
+
+_LENGTH = 64
+_GROWTH_STEPS, _GROWTH_LAYERS = 32, 5
+
+
+class Point(NamedTuple):
+    loss: float | None
+    norm: float
+    layers: LayerStats = tuple  # lazy: only an incident needs them
+
+
+class Divergence(NamedTuple):
+    quantity: str
+    start: float
+    end: float
+    steps: int
+
+
+class Trend:
+    """Steps with finite readings, oldest first."""
+
+    def __init__(self, points: Iterable[Point] = ()) -> None:
+        self.points = deque(points, maxlen=_LENGTH)
+
+    def divergence(self) -> Divergence | None:
+        """The rise that led up to now, if the loss or the norm grew for several steps."""
+        losses = [abs(point.loss) for point in self.points if point.loss is not None]
+        norms = [point.norm for point in self.points]
+        loss, norm = _rise("loss", losses), _rise("gradient norm", norms)
+        # A loss that is falling, or a norm that stays put, speaks against it.
+        if loss and (norm or not any(norms) or _rise("", norms, least=5.0)):
+            return loss
+        return norm if norm and (not losses or _rise("", losses, least=3.0)) else None
+
+    def growth(self) -> dict[str, list[float]]:
+        """The recent gradient norms of the few layers in which they grew most."""
+        series: dict[str, list[float]] = {}
+        for point in list(self.points)[-_GROWTH_STEPS:]:
+            for name, stats in point.layers():
+                series.setdefault(name, []).append(float(f"{min(stats.norm, 1e308):.4g}"))
+
+        def gain(name: str) -> float:
+            return series[name][-1] / (statistics.median_low(series[name]) or 1e-30)
+
+        return {name: series[name] for name in sorted(series, key=gain)[::-1][:_GROWTH_LAYERS]}
+
+
+def _rise(quantity: str, values: list[float], least: float = 30.0) -> Divergence | None:
+    if len(values) < 3:
+        return None
+    usual = sorted(values)[len(values) // 4] if len(values) > 7 else min(values)
+    end = values[-1]
+    # One outlier is a bad batch. Divergence is high on the step before as well, and climbing.
+    elevated = values[-2] > 2 * usual and max(values[-2:]) >= max(values)
+    if not (usual > 0 and end > least * usual and elevated):
+        return None
+    start = max(index for index, value in enumerate(values) if value <= 2 * usual)
+    return Divergence(quantity, values[start], end, len(values) - 1 - start)

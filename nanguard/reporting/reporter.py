@@ -1,0 +1,92 @@
+"""Sends one guard's incidents to the terminal, the log and the user's callback."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nanguard.core.incident import Incident
+from nanguard.core.monitor import StepListener
+from nanguard.core.shield import Shield
+from nanguard.reporting.batches import save_batch
+from nanguard.reporting.history import History
+from nanguard.reporting.log import append_incident
+from nanguard.reporting.terminal import Terminal
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+
+_WRITING = "writing to the output folder"
+_MOST_BATCHES = 10
+_serial = itertools.count()
+
+
+class Reporter:
+    def __init__(
+        self,
+        framework: str,
+        folders: Sequence[Path],
+        on_incident: Callable[[Incident], object] | None,
+        shield: Shield,
+        rank: Callable[[], int],
+    ) -> None:
+        self._framework = framework
+        self._folders = folders
+        self._on_incident = on_incident
+        self._shield = shield
+        self._rank = rank  # a function: process groups often start after the guard is made
+        self._terminal = Terminal()
+        self._histories: list[History] = []
+        self._batches_saved = 0
+
+    def start_run(self) -> tuple[str, StepListener]:
+        """The id of one optimizer's run, and what records its steps."""
+        run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{os.getpid()}-{next(_serial)}"
+        histories: list[History] = []
+
+        def record(step: int, loss: float | None, norm: float | None) -> None:
+            try:
+                if len(histories) < len(self._folders):
+                    rank = self._rank()
+                    histories[:] = [History(f, run, rank, self._framework) for f in self._folders]
+                    self._histories += histories
+                for history in histories:
+                    history.add(step, loss, norm)
+            except Exception as error:  # not `with shield`, which costs too much on every step
+                self._shield.warn(_WRITING, error)
+
+        return run, record
+
+    def save_batch(self, name: str, batch: Batch) -> str | None:
+        if self._batches_saved >= _MOST_BATCHES:
+            return None
+        saved = None
+        for folder in self._folders:
+            with self._shield(_WRITING):
+                saved = save_batch(folder, name, *batch)
+        self._batches_saved += saved is not None
+        return saved
+
+    def publish(self, incident: Incident, message: str | None) -> None:
+        with self._shield("printing"):
+            self._terminal.show(incident, message)
+        for folder in self._folders:
+            with self._shield(_WRITING):
+                append_incident(folder, self._rank(), incident)
+        self._flush()
+        if self._on_incident is not None:
+            with self._shield("the on_incident callback"):
+                self._on_incident(incident)
+
+    def close(self) -> None:
+        self._flush()
+        if self._rank() == 0:
+            self._terminal.summarise()
+
+    def _flush(self) -> None:
+        for history in self._histories:
+            with self._shield(_WRITING):
+                history.flush()

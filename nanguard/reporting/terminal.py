@@ -1,0 +1,149 @@
+"""Incidents in words, through the `nanguard` logger."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from nanguard.core.decision import WINDOW
+from nanguard.core.evidence import Fault, Role
+from nanguard.core.incident import Incident, describe_diagnosis, labelled
+from nanguard.core.monitor import Case
+
+logger = logging.getLogger("nanguard")
+
+_HEADLINES = {
+    "skip": "skipped; weights, optimizer and buffers are untouched",
+    "sanitize": "sanitized; bad elements were zeroed and the update applied",
+    "clip": "clipped; the update was applied with a smaller norm",
+    "warn": "is suspect; the update was applied as it was",
+    "rollback": "rolled back",
+    "raise": "stopped the run",
+}
+_PARTICIPLES = {
+    "skip": "skipped",
+    "sanitize": "sanitized",
+    "clip": "clipped",
+    "warn": "warned about",
+    "rollback": "rolled back",
+    "raise": "stopped the run",
+}
+_NEVER_FOLDED = ("rollback", "raise")
+
+
+def describe_findings(case: Case) -> str:
+    """What was wrong with the step, in one line."""
+    evidence = case.evidence
+    gradients = [] if evidence.gradients is None else evidence.gradients.items()
+    norm = 0.0 if evidence.gradients is None else evidence.gradients.norm
+    if case.kind == "spike":
+        parts = [f"gradient norm is {norm:.3g}, usually {case.usual.norm:.3g}"]
+        if evidence.loss is not None:
+            parts.insert(0, f"loss is {evidence.loss:.3g}, usually {case.usual.loss:.3g}")
+        return "; ".join(parts)
+    if case.kind == "overflow":
+        size = f"is {norm:.3g}" if evidence.limit < norm < math.inf else "overflows"
+        largest = max(gradients, key=lambda entry: entry[1].norm, default=None)
+        name = f" (largest: {largest[0]})" if largest else ""
+        return f"gradients are finite, but their norm {size}{name}"
+    faults = evidence.all_faults()
+    groups = ([fault for fault in faults if fault.role is role] for role in Role)
+    parts = [_describe_group(group, len(gradients)) for group in groups if group]
+    return "; ".join(parts) or "non-finite values"
+
+
+def _describe_group(faults: Sequence[Fault], gradients: int) -> str:
+    role, name, first = faults[0]
+    if role is Role.SCALE:
+        return f"the loss scale has collapsed to {first.absmax:.3g}" if first.finite else name
+    holds = "NaN" if any(fault.stats.nan for fault in faults) else "Inf"
+    if role in (Role.LOSS, Role.RATE):
+        return f"{name} is {'NaN' if first.nan else '+inf' if first.posinf else '-inf'}"
+    if role is Role.GRADIENT:
+        return f"{len(faults)} of {gradients} gradients hold {holds} (first: {name})"
+    if len(faults) == 1:
+        return f"{role.value[:-1]} {name} holds {holds}"
+    return f"{len(faults)} {role.value} hold {holds} (first: {name})"
+
+
+def describe_incident(incident: Incident, case: Case, hint: str | None, ranks: bool) -> str:
+    rank = f" (rank {incident.rank})" if ranks else ""
+    lines = [f"nanguard: step {incident.step}{rank} {_HEADLINES[incident.action]}"]
+    lines.append(labelled("found", incident.found))
+    if incident.diagnosis is not None:
+        lines += describe_diagnosis(incident.diagnosis)
+    extras = (("batch", incident.batch), ("trace", hint), ("next", _outlook(case)))
+    return "\n".join(lines + [labelled(label, text) for label, text in extras if text])
+
+
+def _outlook(case: Case) -> str | None:
+    monitor, policy = case.monitor, case.monitor.policy
+    left = policy.rollbacks - monitor.rollbacks_used
+    if case.action == "rollback":
+        return (
+            f"restored the state from before step {case.restored_step}; the learning rate is now "
+            f"scaled by {monitor.state.lr_scale:g}; {_count(left, 'rollback')} left"
+        )
+    if case.action == "raise":
+        if policy.action == "raise":
+            return None
+        if case.streak >= policy.patience:
+            return f"skipping no longer helps: {_count(case.streak, 'bad step')} in a row"
+        if case.recent_bad > policy.max_bad_fraction * WINDOW:
+            return (
+                f"skipping no longer helps: {case.recent_bad} of the last {WINDOW} steps were bad"
+            )
+        return "skipping cannot cure this"
+    if case.kind == "spike" or case.action in ("warn", "clip"):
+        return None
+    ending = "roll back" if left > 0 else "stop the run"
+    return f"{_count(case.bad_steps, 'bad step')} so far; {policy.patience} in a row {ending}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+class Terminal:
+    """Prints what is new, counts what repeats, and sums up."""
+
+    def __init__(self) -> None:
+        self._actions: Counter[str] = Counter()
+        self._origins: dict[str, list[int]] = {}  # first step, last step, count
+        self._shown: set[Hashable] = set()
+
+    def show(self, incident: Incident, message: str | None) -> None:
+        """Counts the incident, and prints `message` unless it is None or a repeat."""
+        self._actions[incident.action] += 1
+        origin = _origin(incident)
+        tally = self._origins.setdefault(origin, [incident.step, incident.step, 0])
+        tally[1:] = incident.step, tally[2] + 1
+        symptom = (incident.kind, incident.action, tuple(t["name"] for t in incident.tensors))
+        key = (incident.action, origin) if incident.diagnosis else symptom
+        repeat = key in self._shown and incident.action not in _NEVER_FOLDED
+        self._shown.update((key, symptom))
+        if message is not None and not repeat:
+            logger.log(logging.ERROR if incident.action == "raise" else logging.WARNING, message)
+
+    def summarise(self, most: int = 8) -> None:
+        if not self._actions:
+            return
+        total = _count(sum(self._actions.values()), "incident")
+        actions = ", ".join(f"{n} {_PARTICIPLES[action]}" for action, n in self._actions.items())
+        lines = [f"nanguard: {total} in this run: {actions}"]
+        for origin, (first, last, count) in list(self._origins.items())[:most]:
+            steps = f"step {first}" if count == 1 else f"steps {first} to {last}"
+            lines.append(labelled(f"{count} x", f"{origin}; {steps}"))
+        logger.warning("\n".join(lines))
+        self._actions.clear()
+        self._origins.clear()
+
+
+def _origin(incident: Incident) -> str:
+    diagnosis = incident.diagnosis
+    if diagnosis is None:
+        return incident.kind if incident.kind == "spike" else f"{incident.kind}, not traced"
+    place = f" at {diagnosis.file}:{diagnosis.line}" if diagnosis.file else ""
+    return f"{diagnosis.cause or incident.kind}{place}"

@@ -1,0 +1,69 @@
+"""What the contract suite needs from each adapter: one tiny training run, the same in all.
+
+`harness_<framework>.py` has a `Run` subclass for each way of running that framework, in a dict
+`RUNS` by name, and `clip(arrays, max_norm)`, which gives the adapter's `clip_by_global_norm` on
+NumPy arrays as (list of NumPy arrays, float).
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+ROWS, FEATURES = 8, 4
+
+
+class Batch(NamedTuple):
+    """Faults travel in the batch, so that a replay meets them again. All are float32 arrays."""
+
+    x: np.ndarray  # [ROWS, FEATURES]
+    y: np.ndarray  # [ROWS, 1]
+    scale: np.ndarray  # 0-d, like the next two
+    shift: np.ndarray
+    root: np.ndarray
+
+
+def batch(seed, *, scale=1.0, shift=0.0, root=1.0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(ROWS, FEATURES))
+    y = x @ np.array([[1.0], [-2.0], [0.5], [3.0]]) + 0.3 * rng.normal(size=(ROWS, 1))
+    return Batch(*(np.asarray(each, np.float32) for each in (x, y, scale, shift, root)))
+
+
+class Run(ABC):
+    """Trains, in float32, from w = full([FEATURES, 1], 0.1) and b = zeros([1]), on
+
+        loss = scale * mean((x @ w + b - y) ** 2) + shift + 1e-3 * sqrt(root * sum(w ** 2))
+
+    with no clipping. So `shift=nan` spoils the loss alone, and `root=0` the gradient of w alone.
+    Where the framework has buffers, the forward pass also updates one from `x`, as BatchNorm
+    does, which the loss does not use.
+
+    `__init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True)`: `guard` is an instance
+    of `Guard`, or None for an unguarded run. `optimizer` is "adam", or "sgd" without momentum.
+    With `watch=False` the run calls `guard.observe(loss)` instead.
+    """
+
+    Guard: type
+    framework: str
+    compiled = False  # then a healthy run equals an unguarded one only to rounding
+
+    @abstractmethod
+    def step(self, batch):
+        """One attempted update."""
+
+    @abstractmethod
+    def weights(self):
+        """Copies of w and b, as NumPy arrays."""
+
+    @abstractmethod
+    def state(self):
+        """Copies of the weights, the buffers and as much optimizer state as can be read."""
+
+    @abstractmethod
+    def set_lr(self, lr):
+        """As a scheduler would."""
+
+    @abstractmethod
+    def set_w(self, w):
+        """Overwrites w behind the guard's back."""
