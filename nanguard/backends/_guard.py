@@ -36,7 +36,7 @@ class BaseGuard(ABC):
     """An adapter measures a step and gates its update; the rest happens here.
 
     Eagerly: `monitor.judge(evidence.reading())`, act on the verdict, `_conclude`, `_settle`.
-    In a graph: `decide` and `journal.write` there; `_queue(monitor, reader.read(...))`, `_settle` here.
+    In a graph: `decide` and `journal.write` there; `reader.read`, `_queue`, `_settle` here.
     """
 
     _framework: ClassVar[str]
@@ -141,8 +141,8 @@ class BaseGuard(ABC):
         self._queue(monitor, () if case is None else (case,))
 
     def _queue(self, monitor: Monitor, cases: Iterable[Case]) -> None:
-        if self._latest is None and self._session is not None:
-            self._session.saw_update()
+        if self._latest is None:
+            self._note("update")
         self._latest = monitor
         self._cases += cases
 
@@ -171,8 +171,10 @@ class BaseGuard(ABC):
             ranks = self._distributed() or incident.rank > 0
             message = describe_incident(incident, case, hint, ranks)
             self._incidents.append(incident)
+            self._note("incident")
             self._reporter.publish(incident, message if local else None)
             if case.action == "raise":
+                self._note("stop")
                 error = error or NonFiniteError(message.removeprefix("nanguard: "), incident)
         if error is not None:
             raise error
@@ -198,6 +200,10 @@ class BaseGuard(ABC):
             self._poll()
         except NonFiniteError as error:
             self._postponed = error
+
+    def _note(self, event: session.Event) -> None:
+        if self._session is not None:
+            self._session.note(event)
 
     def _explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
         with self._shield("the diagnosis"):

@@ -6,8 +6,11 @@ import contextlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from nanguard.core.policy import Policy
+
+Event = Literal["update", "incident", "stop"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Session:
     out: str | None = None
     trace_from: int | None = None  # 0 for --trace
     command: str = ""  # what follows the options on the command line, shell-quoted
-    marker: str | None = None  # a file that any process creates on its first update
+    scratch: str | None = None  # a folder in which workers leave word of what happened
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -26,12 +29,18 @@ class Session:
         values = json.loads(text)
         return Session(**{**values, "policy": Policy(**values["policy"])})
 
-    def saw_update(self) -> None:
-        if self.marker:
+    def note(self, event: Event) -> None:
+        _events.add(event)
+        if self.scratch is not None:
             with contextlib.suppress(OSError):
-                Path(self.marker).touch()
+                Path(self.scratch, event).touch()
+
+    def happened(self, event: Event) -> bool:
+        """In this process or in any of its workers."""
+        return event in _events or (self.scratch is not None and Path(self.scratch, event).exists())
 
 
+_events: set[Event] = set()
 _current: Session | None = None
 
 

@@ -15,7 +15,8 @@ _OWN = Path(__file__).resolve().parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORKS = frozenset(
-    ["torch", "jax", "jaxlib", "optax", "flax", "equinox", "tensorflow", "keras", "tf_keras", "numpy", "scipy", "pyopencl", "cupy", "lightning", "pytorch_lightning", "accelerate"]
+    "torch jax jaxlib optax flax equinox tensorflow keras tf_keras numpy scipy pyopencl cupy "
+    "lightning pytorch_lightning accelerate".split()
 )
 _USER, _INSTALLED, _MACHINERY = range(3)
 

@@ -1,0 +1,1 @@
+"""On PYTHONPATH under `nanguard run`, so that Python loads `sitecustomize` in workers."""
