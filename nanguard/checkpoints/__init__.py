@@ -1,1 +1,1 @@
-"""Private: readers behind `nanguard scan`."""
+"""Finds and reads saved checkpoints for `nanguard scan`. Nothing here is public."""
