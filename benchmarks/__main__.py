@@ -17,7 +17,7 @@ FOLDER = Path(__file__).parent
 
 
 def find_benchmarks() -> dict[str, bool]:
-    """Each benchmark and whether it needs a GPU, from its text: an import would load a framework."""
+    """Each benchmark and whether it needs a GPU, by its text: an import loads a framework."""
     sources = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.py"))}
     return {
         name: bool(re.search(r"^NEEDS_GPU = True", source, re.MULTILINE))

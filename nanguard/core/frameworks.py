@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from nanguard.core.stats import ScanResult, Stats
+from nanguard.kernels.selftest import ScanPath
 
 # The top-level package that defines a class, or one of its bases, and that package's framework.
 _FRAMEWORKS = {
@@ -30,6 +31,13 @@ _FRAMEWORKS = {
     "cupy": "numpy",
     "cupyx": "numpy",
 }
+
+
+class Device(NamedTuple):
+    """How a device is scanned, and a function that puts a float32 NumPy array on it."""
+
+    path: ScanPath
+    upload: Callable[[np.ndarray], Any]
 
 
 class Arrays(Protocol):
@@ -53,6 +61,12 @@ class Arrays(Protocol):
     def to_numpy(self, array: Any) -> np.ndarray:
         """The array's values on the host, dense."""
 
+    def from_numpy(self, values: np.ndarray, dtype: str) -> Any:
+        """The inverse of `to_numpy`. The dtype's name may come from a file, and is checked."""
+
+    def devices(self) -> Iterable[Device]:
+        """The devices that the framework can use here."""
+
 
 def framework_of(node: object) -> str | None:
     """The adapter's name for an array or a model: torch, jax, tensorflow, dynet or numpy."""
@@ -62,9 +76,9 @@ def framework_of(node: object) -> str | None:
     # Any class may register itself as a pytree, as those of Flax and Equinox do.
     jax = sys.modules.get("jax")
     is_builtin = isinstance(node, dict | list | tuple | None)
-    if hasattr(jax, "tree_util") and not is_builtin and not jax.tree_util.all_leaves([node]):
-        return "jax"
-    return None
+    if jax is None or is_builtin or not hasattr(jax, "tree_util"):
+        return None
+    return None if jax.tree_util.all_leaves([node]) else "jax"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ import numpy as np
 from nanguard.core.frameworks import Arrays
 from nanguard.core.incident import NonFiniteError, printable
 from nanguard.core.stats import ScanResult, Stats
-from nanguard.core.tree import adapter_of, flatten
+from nanguard.core.tree import adapter_of, flatten, is_opaque
 from nanguard.kernels import formats
 
 Tree = TypeVar("Tree")
@@ -27,7 +27,9 @@ def scan(tree: Any) -> ScanResult:
     A complex element counts as its two parts. An unsupported array type is a TypeError.
     """
     names, arrays = flatten(_collect(tree) if isinstance(tree, Iterator) else tree)
-    if names != [""] and not {float, complex}.isdisjoint(map(type, arrays)):
+    if not names:
+        _refuse_unknown_model(tree)
+    elif names != [""] and not {float, complex}.isdisjoint(map(type, arrays)):
         # A learning rate beside the weights must not enter their norm.
         kept = [index for index, array in enumerate(arrays) if not _is_finite_number(array)]
         names, arrays = [names[index] for index in kept], [arrays[index] for index in kept]
@@ -48,7 +50,7 @@ def check(tree: Tree) -> Tree:
 
 def scan_arrays(names: Sequence[str], arrays: Sequence[Any]) -> ScanResult:
     """Scan floating or complex arrays, with one call to each framework's adapter."""
-    samples = dict(zip(map(type, arrays), arrays, strict=True))
+    samples = dict(zip(map(type, arrays), arrays, strict=True))  # one array of each type
     by_type = {kind: _require_adapter(sample) for kind, sample in samples.items()}
     adapters = set(by_type.values())
     if len(adapters) == 1:
@@ -92,6 +94,18 @@ def _collect(items: Iterator[Any]) -> Any:
         if len(named) == len(found):
             return named
     return found
+
+
+def _refuse_unknown_model(tree: Any) -> None:
+    """A model of the user's own class must not be called finite for want of being opened."""
+    attributes = getattr(tree, "__dict__", None)
+    if not isinstance(attributes, dict) or isinstance(tree, type) or not is_opaque(tree):
+        return
+    if not all(map(_is_finite_number, flatten(attributes, strict=False)[1])):
+        raise TypeError(
+            f"cannot scan a {type(tree).__qualname__}, which is neither a container nor a model "
+            "of a supported framework; pass its arrays, as vars(model) for instance"
+        )
 
 
 def _is_finite_number(leaf: Any) -> bool:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import array as stdlib_array
 import dataclasses
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from nanguard.core.frameworks import Arrays
 
 MAX_DEPTH = 500
 
-_NEVER_ARRAYS = (str, bytes, bytearray, int, range, type, type(None))
+_NEVER_ARRAYS = (str, bytes, bytearray, int, range, type, type(None), ModuleType)
 _ARRAY_PROTOCOLS = (
     "__array__",
     "__array_interface__",
@@ -53,6 +52,11 @@ def adapter_of(node: Any) -> Arrays | None:
             return None
         _adapters[kind] = frameworks.adapter(framework)
     return _adapters[kind]
+
+
+def is_opaque(node: Any) -> bool:
+    """Whether a walk passes over the object: it is neither an array, a container nor a model."""
+    return adapter_of(node) is None and _children(node) is None
 
 
 def flatten(
@@ -125,10 +129,7 @@ def _python_children(node: Any) -> Children | None:
         return vars(node).items()
     if isinstance(node, stdlib_array.array | memoryview):
         return [("", np.asarray(node))]
-    if isinstance(node, list | tuple | deque | Set | MappingView):
-        return enumerate(node)  # type: ignore[arg-type]
-    # A sequence class of the user's own may be a data set, which a walk would load whole.
-    if isinstance(node, Sequence) and "collections" in frameworks.packages_of(type(node))[:1]:
+    if isinstance(node, Sequence | Set | ValuesView):
         return enumerate(node)
     return None
 
@@ -157,6 +158,8 @@ def _leaf_adapter(node: Any) -> Arrays | None:
 
 
 def _looks_like_array(node: Any) -> bool:
-    # Not `hasattr`: a config object may answer to every name, or raise on any.
-    attributes = set(dir(node))
-    return {"shape", "dtype"} <= attributes or not attributes.isdisjoint(_ARRAY_PROTOCOLS)
+    def has(name: str) -> bool:
+        # Not `hasattr(node, name)`: a config object may answer to every name, or raise on any.
+        return hasattr(type(node), name) or name in getattr(node, "__dict__", ())
+
+    return (has("shape") and has("dtype")) or any(map(has, _ARRAY_PROTOCOLS))

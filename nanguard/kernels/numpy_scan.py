@@ -12,6 +12,7 @@ from nanguard.kernels.figures import Figures, combine
 
 _CHUNK = 1 << 15  # elements; temporaries of this size stay in the cache
 _SAFE_TO_SQUARE = (1e-140, 1e140)
+_SUBNORMAL = np.array([1], np.uint32).view(np.float32)
 
 
 def measure(array: np.ndarray, element: formats.Format | None) -> Figures:
@@ -40,12 +41,17 @@ def _decode(bits: np.ndarray, element: formats.Format | None) -> np.ndarray:
         return _decode(bits.byteswap(), element - formats.SWAPPED)
     if element == formats.BFLOAT16:
         bits = bits.astype(np.uint32) << 16
-    return bits.view(f"f{bits.dtype.itemsize}").astype(np.float64, copy=False)
+    values = bits.view(f"f{bits.dtype.itemsize}").astype(np.float64, copy=False)
+    if bits.dtype.itemsize == 4 and _SUBNORMAL.astype(np.float64) == 0:
+        # A library built with fast-math, such as DyNet, has made casts lose subnormal numbers.
+        magnitudes = bits & 0x7FFFFFFF
+        return np.where(magnitudes < 1 << 23, magnitudes * 2.0**-149, values)
+    return values
 
 
 def _measure_values(values: np.ndarray) -> Figures:
     nan = posinf = neginf = 0
-    absmax = np.abs(values).max()
+    absmax = np.abs(values).max(initial=0)
     if not np.isfinite(absmax):
         nan = int(np.count_nonzero(np.isnan(values)))
         posinf = int(np.count_nonzero(values == np.inf))

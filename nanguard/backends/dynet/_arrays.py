@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import _dynet  # Importing `dynet` would initialise the library, ahead of the user's settings.
 import numpy as np
 
+from nanguard.core.frameworks import Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import cpu
 
@@ -23,6 +24,8 @@ def is_inexact(array: Any) -> bool:
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(node, _dynet.Tensor):
+        return [("", node.as_numpy())]
     if hasattr(node, "param_collection"):  # the RNN and softmax builders
         node = node.param_collection()
     if not isinstance(node, _dynet.ParameterCollection):
@@ -41,3 +44,14 @@ def measure(array: Any) -> Stats:
 
 def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array.as_array() if isinstance(array, _PARAMETERS) else array.npvalue())
+
+
+def from_numpy(values: np.ndarray, dtype: str) -> _dynet.Expression:
+    """An input of the current graph. DyNet has float32 alone."""
+    return _dynet.inputTensor(values)
+
+
+def devices() -> Iterator[Device]:
+    import dynet  # noqa: F401  (it initialises the library, without which there is no device)
+
+    yield Device(cpu.scan_path(), _dynet.inputTensor)

@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from nanguard.core.frameworks import Device
 from nanguard.core.stats import ScanResult, Stats
-from nanguard.kernels import cpu
+from nanguard.kernels import array_ops, cpu
+from nanguard.kernels.figures import Figures, unpack
+from nanguard.kernels.selftest import ScanPath
+
+_ARRAY_TYPES = (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)
+
+# `tf.experimental.numpy` has these names too, but changes dtypes by a global switch.
+_OPERATIONS = SimpleNamespace(
+    abs=tf.abs,
+    asarray=tf.cast,
+    count_nonzero=tf.math.count_nonzero,
+    isfinite=tf.math.is_finite,
+    isnan=tf.math.is_nan,
+    max=tf.reduce_max,
+    ones_like=tf.ones_like,
+    square=tf.square,
+    stack=tf.stack,
+    sum=tf.reduce_sum,
+    where=tf.where,
+    zeros_like=tf.zeros_like,
+)
 
 
 def is_array(node: Any) -> bool:
-    return isinstance(
-        node, tf.Tensor | tf.Variable | tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor
-    )
+    return isinstance(node, _ARRAY_TYPES)
 
 
 def is_inexact(array: Any) -> bool:
@@ -25,15 +46,38 @@ def is_inexact(array: Any) -> bool:
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, tf.Module):
         return [(each.name.partition(":")[0].replace("/", "."), each) for each in node.variables]
+    if isinstance(node, tf.distribute.DistributedValues):
+        return enumerate(node.values)
+    if isinstance(node, tf.experimental.ExtensionType):
+        return enumerate(tf.nest.flatten(node, expand_composites=True))
+    if isinstance(node, tf.TensorArray):
+        raise TypeError("reading a TensorArray may clear it; pass its stack()")
     return None
 
 
 def scan_tensors(names: Sequence[str], tensors: Sequence[Any]) -> ScanResult:
-    return ScanResult(names, *cpu.scan([np.asarray(_stored_values(each)) for each in tensors]))
+    values = [_stored_values(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+    on_host = ["device:CPU:" in each.backing_device for each in values]
+    # `asarray` gives a view of a tensor's memory, where `numpy()` would copy it.
+    found = cpu.scan([np.asarray(each) for each, host in zip(values, on_host, strict=True) if host])
+    if all(on_host):
+        return ScanResult(names, *found)
+    here = iter(unpack(found[0]))
+    rest = [each for each, host in zip(values, on_host, strict=True) if not host]
+    there = iter(scan_by_operations(rest))
+    return ScanResult(names, [next(here if host else there) for host in on_host])
+
+
+def scan_by_operations(tensors: Sequence[tf.Tensor]) -> list[Figures]:
+    real = [
+        tf.stack([tf.math.real(each), tf.math.imag(each)]) if each.dtype.is_complex else each
+        for each in tensors
+    ]
+    return array_ops.scan(real, _reduce_piece, lambda rows: tf.stack(rows).numpy())
 
 
 def measure(array: Any) -> Stats:
-    return Stats._make(cpu.measure(np.asarray(_stored_values(array))))
+    return scan_tensors([""], [array])[""]
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -41,16 +85,48 @@ def to_numpy(array: Any) -> np.ndarray:
         array = tf.sparse.to_dense(tf.sparse.reorder(array))
     elif isinstance(array, tf.RaggedTensor):
         array = array.to_tensor()
-    return np.asarray(tf.convert_to_tensor(array))
+    tensor = tf.convert_to_tensor(array)
+    return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
 
 
-def _stored_values(array: Any) -> tf.Tensor:
-    """The elements that count, as a dense tensor on the same device."""
+def from_numpy(values: np.ndarray, dtype: str) -> tf.Tensor:
+    known = tf.as_dtype(dtype)
+    return tf.constant(values if known == tf.string else values.astype(known.as_numpy_dtype))
+
+
+def devices() -> Iterator[Device]:
+    def upload(place: str, values: np.ndarray) -> tf.Tensor:
+        with tf.device(place):
+            return tf.identity(values)
+
+    for place in tf.config.list_logical_devices():
+        on_host = place.device_type == "CPU"
+        path = cpu.scan_path() if on_host else ScanPath("", "TensorFlow operations")
+        name = place.name.removeprefix("/device:").lower()
+        yield Device(path._replace(device=name), functools.partial(upload, place.name))
+
+
+def _stored_values(name: str, array: Any) -> tf.Tensor:
+    """The elements that count, as a dense eager tensor on the same device."""
     if isinstance(array, tf.IndexedSlices):
-        rows, places = tf.unique(array.indices)
-        return tf.math.unsorted_segment_sum(array.values, places, tf.size(rows))
-    if isinstance(array, tf.SparseTensor):
-        return array.values
-    if isinstance(array, tf.RaggedTensor):
-        return array.flat_values
-    return tf.convert_to_tensor(array)
+        rows, places = tf.unique(array.indices)  # Duplicates add up, perhaps to Inf.
+        array = tf.math.unsorted_segment_sum(array.values, places, tf.size(rows))
+    elif isinstance(array, tf.SparseTensor):
+        array = array.values
+    elif isinstance(array, tf.RaggedTensor):
+        array = array.flat_values
+    elif isinstance(array, tf.Variable):
+        array = tf.convert_to_tensor(array)
+    if tf.is_symbolic_tensor(array):
+        raise TypeError(
+            f"cannot scan {repr(name) if name else 'the tensor'}: in a graph or a tf.function it "
+            "has no values yet. Use nanguard.backends.tensorflow.check_numerics there"
+        )
+    return array
+
+
+def _reduce_piece(piece: tf.Tensor) -> tf.Tensor:
+    is_float64 = piece.dtype == tf.float64
+    with tf.device(piece.device):
+        values = piece if is_float64 else tf.cast(piece, tf.float32)
+        return tf.cast(array_ops.reduce_piece(_OPERATIONS, values, is_float64), tf.float64)
