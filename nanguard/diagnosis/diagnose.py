@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from nanguard.core.evidence import Role
 from nanguard.core.incident import Diagnosis
 from nanguard.core.sites import Site
+from nanguard.diagnosis import masks, vocabulary
+from nanguard.diagnosis.blame import Link, find_origins, looks_deliberate
+from nanguard.diagnosis.causes import expression, find_cause
 from nanguard.diagnosis.fixes import fix_for
-from nanguard.diagnosis.trace import Finding, Trace
+from nanguard.diagnosis.marks import NAN
+from nanguard.diagnosis.rows import find_rows
+from nanguard.diagnosis.trace import Finding, Record, Trace
+
+# A bad loss makes the gradients bad, and those the update: start from the first that is.
+_PRECEDENCE = (Role.LOSS, Role.GRADIENT, Role.BUFFER, Role.CHECK, Role.RATE, Role.RESULT)
 
 
 def diagnose(trace: Trace) -> Diagnosis | None:
-    bad = any(value.marks for _, value in trace.targets)
-    return Diagnosis(cause="unknown") if bad else None
+    """None if all the trace's targets are finite."""
+    for role in _PRECEDENCE:
+        bad = [value for its, value in trace.targets if its is role and value.marks is not None]
+        if bad:
+            origins = find_origins(bad)
+            return _explain(trace, role, origins) if origins else Diagnosis(cause="unknown")
+    return None
 
 
 def compose(
@@ -22,6 +38,104 @@ def compose(
         file=site and site.short_file,
         line=site and site.line,
         source=site and site.source,
+        rows=finding.rows,
+        batch_size=finding.batch_size,
         detail=finding.detail,
         fix=fix_for(framework, finding.remedy or finding.cause),
     )
+
+
+def _explain(trace: Trace, role: Role, origins: list[Link]) -> Diagnosis:
+    origin = origins[0]
+    culprit, finding, phase = _blame(origin)
+    suspects = [each for each in origins if _same_fault(each, origin)]
+    misuse = masks.find_misuse(origin) if looks_deliberate(origin) else None
+    hiding = masks.find_hiding(trace, origin) if _only_the_derivative(origin, role) else None
+    if misuse is not None:
+        (culprit, finding), phase = misuse, misuse[0].phase
+        suspects = [link for link in origin.path() if link.value.producer is culprit]
+    elif hiding is not None:
+        detail = f"{finding.detail}; {_name_at(hiding)} hides the value but not its derivative"
+        finding, phase = Finding("masked-branch", detail), "backward"
+        culprit = hiding if origin.value.producer is None else culprit
+    elif phase == "forward" and role is not Role.LOSS:
+        phase = {Role.GRADIENT: "backward", Role.RESULT: "update"}.get(role, phase)
+
+    if finding.rows is None and finding.cause != "bad-parameter":
+        rows, batch_size = find_rows(trace, suspects) or (None, None)
+        finding = finding._replace(rows=rows, batch_size=batch_size)
+    if culprit is None:
+        return compose(trace.framework, finding, phase=phase)
+    if culprit.context:
+        finding = finding._replace(detail=f"{finding.detail}, {culprit.context}")
+    shown = _as_written(culprit)
+    return replace(
+        compose(trace.framework, finding, phase=phase, site=_site_of(culprit)),
+        op=shown.name,
+        module=shown.module or culprit.module,
+        surfaced=_describe_surfacing(origin, culprit),
+    )
+
+
+def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
+    value, record = origin.value, origin.value.producer
+    if record is not None and record.op != "constant":
+        return record, find_cause(record, value, origin.kinds), record.phase
+    users = list(origin.consumers())
+    user = next((each for each in users if each.op not in vocabulary.MOVES), None)
+    holds = "NaN" if NAN in origin.kinds else "Inf"
+    if record is not None or value.role == "constant":
+        # Libraries mark an invalid result by selecting a literal NaN.
+        user = user or record
+        finding = find_cause(user, value, origin.kinds) if user and user.op == "where" else None
+        if finding is None or finding.cause == "unknown":
+            finding = Finding(
+                "bad-input", f"a constant of the program is {holds}", None, "constant"
+            )
+        return user, finding, user.phase if user else "input"
+    cause = "bad-input" if value.role == "input" else "bad-parameter"
+    name = value.name or {"input": "the input", "state": "a buffer"}.get(
+        value.role or "", "a weight"
+    )
+    finding = Finding(cause, f"{name} held {holds} before the step began")
+    return user or next(iter(users), None), finding, "input"
+
+
+def _only_the_derivative(origin: Link, role: Role) -> bool:
+    """A function that returns its gradients has them as results, hence the look at the path."""
+    makers = (link.value.producer for link in origin.path())
+    return role is Role.GRADIENT or any(each and each.phase == "backward" for each in makers)
+
+
+def _same_fault(one: Link, other: Link) -> bool:
+    """Whether two origins are one line of code, run for several samples or iterations."""
+    first, second = one.value.producer, other.value.producer
+    if first is None or second is None:
+        same_role = one.value.role == other.value.role
+        return same_role and looks_deliberate(one) == looks_deliberate(other)
+    return _site_of(first) == _site_of(second) and looks_deliberate(one) == looks_deliberate(other)
+
+
+def _as_written(record: Record) -> Record:
+    """The operation that the user wrote: for a built-in derivative, its forward operation."""
+    return record.forward if record.forward is not None and record.site is None else record
+
+
+def _site_of(record: Record) -> Site | None:
+    return _as_written(record).site
+
+
+def _name_at(record: Record) -> str:
+    site = _site_of(record)
+    name = _as_written(record).name
+    name = f"the derivative of {name}" if _as_written(record) is not record else name
+    return f"{name} at {site.short_file}:{site.line}" if site else name
+
+
+def _describe_surfacing(origin: Link, culprit: Record) -> str | None:
+    record = None if NAN in origin.kinds else masks.first_nan(origin)
+    if record is None or _as_written(record) is _as_written(culprit):
+        return None
+    operands = record.witnesses.get((NAN, False))
+    how = f": {expression(record, operands)}" if operands else ""
+    return f"the Inf became NaN in {_name_at(record)}{how}"

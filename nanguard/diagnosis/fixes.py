@@ -64,6 +64,10 @@ FIXES = {
     "uninitialised memory); `nanguard scan` finds the last clean checkpoint",
     "domain": "keep the argument inside the domain, as with {floor}, or find what made it negative",
     "unit-interval": "keep the argument strictly inside (-1, 1), as with {clamp}",
+    "bounds": "keep the argument strictly inside the domain, by a margin of about 1e-6",
+    "epsilon": "add an epsilon under the root, as in sqrt(sum(x * x) + 1e-12), or leave out "
+    "constant and duplicate samples",
+    "constant": "check the constants and hyperparameters on this line",
     "index": "check the labels and ids against the number of classes or rows" + _NOT_THE_RATE,
     "matrix": "add a small multiple of the identity to the matrix, or compute it in float64",
     "singularity": "keep the argument away from 0, as with {floor}",
