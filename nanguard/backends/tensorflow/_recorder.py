@@ -1,0 +1,252 @@
+"""Records TensorFlow's operations, forward and backward, as they run eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nanguard.backends.tensorflow import _recorder_internals as internals
+from nanguard.backends.tensorflow._recorder_graph import trace_session
+from nanguard.backends.tensorflow._recorder_ops import Call, Place, add_call, holds_numbers
+from nanguard.backends.tensorflow._recorder_stack import read_stack
+from nanguard.backends.tensorflow._recorder_values import Values, read
+from nanguard.core.evidence import Role
+from nanguard.core.shield import Shield
+from nanguard.core.tree import leaves
+from nanguard.diagnosis.trace import Record, Trace
+
+__all__ = ["Recorder", "trace_call", "trace_session"]
+
+
+def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    recorder = Recorder()
+    if isinstance(fn, tf.types.experimental.PolymorphicFunction):
+        args, kwargs = as_tensors((args, kwargs))
+    recorder.inputs(_by_name(fn, args, kwargs))
+    with recorder:
+        recorder.target(Role.LOSS, fn(*args, **kwargs))
+    return recorder.trace
+
+
+def as_tensors(arguments: Any) -> Any:
+    """A `tf.function` turns NumPy arguments into tensors, except when it runs eagerly."""
+    return tf.nest.map_structure(
+        lambda each: tf.constant(each) if isinstance(each, np.ndarray | np.generic) else each,
+        arguments,
+    )
+
+
+class Recorder:
+    """While it is on, it records its thread's operations, and `tf.function`s run eagerly.
+
+    It marks the target of `GradientTape.gradient` as a loss, and the results as gradients.
+    `variables` are only for their Keras names; others are found as they are used.
+    """
+
+    def __init__(self, variables: Iterable[Any] = (), shield: Shield | None = None) -> None:
+        self.trace = Trace("tensorflow")
+        self._values = Values(self.trace, variables)
+        self._shield = shield or Shield()
+        self._forwards: dict[int | None, Record] = {}  # by the key that their derivatives show
+        self._undo = contextlib.ExitStack()
+        self._thread: int | None = None
+        self._paused = self._broken = False
+
+    def start(self) -> None:
+        if self._thread is not None:
+            return
+        self._thread = threading.get_ident()
+        internals.add_op_callback(self._on_op)
+        self._undo.callback(internals.remove_op_callback, self._on_op)
+        self._undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+        self._undo.enter_context(_watching_tapes(self._on_gradients))
+
+    def stop(self) -> None:
+        self._thread = None
+        self._undo.close()
+
+    def __enter__(self) -> Recorder:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operations in its body are not recorded."""
+        was_paused, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was_paused
+
+    def inputs(self, tree: Any) -> None:
+        """Names the step's data by their paths in `tree`, such as `{"x": x, "y": y}`."""
+        with self._working():
+            for name, array in leaves(tree, strict=False):
+                if isinstance(array, tf.Tensor | np.ndarray):
+                    self._values.declare(name, array)
+
+    def target(self, role: Role, tensors: Any) -> None:
+        """Marks a tensor or variable, or each in a tree of them, as having to be finite."""
+        with self._working():
+            for each in () if self._broken else tf.nest.flatten(tensors):
+                for array in _arrays_in(each):
+                    self.trace.target(role, self._values.of_result(array))
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self.paused():
+            try:
+                yield
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        # A trace with a gap would blame the wrong operation, so it is given up whole.
+        self._broken = True
+        self.trace.inexact = "which could not be traced"
+        self.trace.targets.clear()
+        self._shield.warn("the tracer", error)
+
+    def _on_gradients(self, loss: Any, gradients: Any) -> None:
+        if self._paused or threading.get_ident() != self._thread or not tf.executing_eagerly():
+            return
+        with self._working():
+            if not read_stack(sys._getframe()).backward:  # as it is within `tf.recompute_grad`
+                self.target(Role.LOSS, loss)
+                self.target(Role.GRADIENT, gradients)
+
+    def _on_op(
+        self,
+        op_type: str | bytes,
+        inputs: Sequence[Any],
+        attributes: Sequence[Any] | None,
+        outputs: Sequence[Any] | None,
+        op_name: str | None = None,
+        graph: tf.Graph | None = None,
+    ) -> None:
+        if self._paused or self._broken or graph is not None:
+            return
+        self._paused = True  # not `_working`: this runs for every operation
+        try:
+            flat = attributes or ()
+            name = op_type if isinstance(op_type, str) else op_type.decode()
+            call = Call(name, dict(zip(flat[::2], flat[1::2], strict=True)), inputs, outputs or ())
+            record = self._add(call, sys._getframe(1))
+            if record is not None:
+                self._forwards[id(attributes)] = record
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._paused = False
+
+    def _add(self, call: Call, caller: FrameType) -> Record | None:
+        variables = {
+            position: variable
+            for position, each in enumerate(call.inputs)
+            if each.dtype is tf.resource
+            and (variable := self._values.variable_behind(each, caller)) is not None
+        }
+        if variables and call.op_type == "ReadVariableOp":
+            (tensor,) = call.outputs
+            self._values.bind(tensor, self._values.of_variable(variables[0], tensor))
+        elif variables and not call.outputs:
+            self._add_assignment(call, list(variables.values()), caller)
+        elif not call.op_type.startswith("IteratorGetNext"):  # whose outputs are the step's data
+            return self._add_computation(call, variables, caller)
+        return None
+
+    def _add_computation(
+        self, call: Call, variables: dict[int, tf.Variable], caller: FrameType
+    ) -> Record | None:
+        outputs = [each for each in call.outputs if holds_numbers(each.dtype)]
+        if not outputs:
+            return None
+        inputs = [each if holds_numbers(each.dtype) else None for each in call.inputs]
+        for position, variable in variables.items():
+            inputs[position] = read(variable)
+            self._values.bind(inputs[position], self._values.of_variable(variable))
+        custom = internals.custom_gradient_call(caller) if call.op_type == "Identity" else None
+        place = self._place(caller)._replace(name=custom and custom[0])
+        record = self._record(call._replace(inputs=inputs, outputs=outputs), place, caller)
+        for tensor, value in zip(outputs, record.outputs, strict=True):
+            self._values.bind(tensor, value)
+        if custom is not None:
+            self._forwards[custom[1]] = record
+        return record
+
+    def _add_assignment(self, call: Call, variables: list[tf.Variable], caller: FrameType) -> None:
+        given = [each for each in call.inputs if holds_numbers(each.dtype)]
+        if call.op_type == "AssignVariableOp":
+            self._values.assign(variables[0], self._values.of_tensor(given[0], caller))
+            return
+        before = [value for value in map(self._values.last_seen, variables) if value is not None]
+        inputs = before + [self._values.of_tensor(each, caller) for each in given]
+        place = self._place(caller)._replace(name=call.op_type)
+        in_place = Call("InPlace", {}, [True] * len(inputs), [read(each) for each in variables])
+        record = add_call(self.trace, in_place, place, inputs.__getitem__)
+        for variable, value in zip(variables, record.outputs, strict=True):
+            self._values.assign(variable, value)
+
+    def _record(self, call: Call, place: Place, caller: FrameType) -> Record:
+        record = add_call(
+            self.trace, call, place, lambda at: self._values.of_tensor(call.inputs[at], caller)
+        )
+        # What takes a gradient and is not itself differentiated, as clipping, serves the update.
+        after_gradients = record.phase == "forward" and any(
+            value.producer and value.producer.phase != "forward" for value in record.inputs
+        )
+        if after_gradients and not internals.is_taping():
+            record.phase = "update"
+        return record
+
+    def _place(self, caller: FrameType) -> Place:
+        stack = read_stack(caller)
+        if stack.backward:
+            return Place("backward", stack.site, stack.layer, self._forwards.get(stack.derivative))
+        return Place("update" if stack.updating else "forward", stack.site, stack.layer)
+
+
+@contextlib.contextmanager
+def _watching_tapes(listener: Callable[[Any, Any], None]) -> Iterator[None]:
+    original = tf.GradientTape.gradient
+
+    @functools.wraps(original)
+    def gradient(self: tf.GradientTape, target: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients = original(self, target, *args, **kwargs)
+        listener(target, gradients)
+        return gradients
+
+    tf.GradientTape.gradient = gradient
+    try:
+        yield
+    finally:
+        if tf.GradientTape.gradient is gradient:  # else someone has wrapped it in turn
+            tf.GradientTape.gradient = original
+
+
+def _arrays_in(result: Any) -> list[Any]:
+    if internals.as_variable(result) is not None:
+        return [result]
+    found = (array for _, array in leaves(result, strict=False))
+    # Of sparse and ragged tensors, the values; their indices come along, and are finite.
+    return tf.nest.flatten(list(found), expand_composites=True)
+
+
+def _by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}

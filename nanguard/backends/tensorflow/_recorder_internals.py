@@ -1,0 +1,94 @@
+"""The private parts of TensorFlow that the recorder needs: no public API shows operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.ops import control_flow_util, custom_gradient, resource_variable_ops
+
+# The callback gets (op type, inputs, attributes, outputs, ...) after each operation of its thread.
+add_op_callback = op_callbacks.add_op_callback
+remove_op_callback = op_callbacks.remove_op_callback
+eager_mode = context.eager_mode
+untaped = record.stop_recording
+is_taping = record.could_possibly_record
+
+# A tape tells nobody which operation it is differentiating, but the frames of these functions do.
+BACKPROPAGATION = imperative_grad.imperative_grad.__code__
+DERIVATIVE = backprop._gradient_function.__code__
+CUSTOM_FORWARD = custom_gradient._eager_mode_decorator.__code__
+CUSTOM_DERIVATIVE = next(
+    each for each in CUSTOM_FORWARD.co_consts if getattr(each, "co_name", "") == "actual_grad_fn"
+)
+GRAPH_BACKPROPAGATION = "_GradientsHelper"
+
+
+def derivative_key(frame: FrameType) -> int:
+    """The id of an object that a forward operation and its derivative share.
+
+    A tape keeps the very tuple of attributes that the operation's callback was given.
+    """
+    return id(frame.f_locals["attr_tuple" if frame.f_code is DERIVATIVE else "grad_fn"])
+
+
+def custom_gradient_call(frame: FrameType | None) -> tuple[str, int] | None:
+    """The name and key of the function that an Identity, run from `frame`, stands for.
+
+    `tf.custom_gradient` passes each of its function's results through one.
+    """
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow."):
+        if frame.f_code is CUSTOM_FORWARD:
+            if "grad_fn" not in frame.f_locals:  # the function is still running
+                return None
+            return frame.f_locals["f"].__name__, derivative_key(frame)
+        frame = frame.f_back
+    return None
+
+
+def as_variable(candidate: Any) -> tf.Variable | None:
+    """The variable that the object is, or that Keras keeps in it, unless it is only half made."""
+    if type(candidate).__module__.startswith("keras."):
+        candidate = getattr(candidate, "_value", None)  # `.value` may be a cast of it
+    is_variable = isinstance(candidate, resource_variable_ops.BaseResourceVariable)
+    return candidate if is_variable and hasattr(candidate, "name") else None
+
+
+def tensor_id(tensor: Any) -> int | None:
+    """Unlike `id`, never used twice, so the tensor need not be kept. None unless it is eager."""
+    return tensor._id if isinstance(tensor, tf.__internal__.EagerTensor) else None
+
+
+def argument_names(op_type: str, attributes: dict[str, Any], count: int) -> Sequence[str]:
+    """The name of the argument that each of an operation's flat inputs belongs to."""
+    names = [
+        name for name, length in _arguments(op_type) for _ in range(attributes.get(length) or 1)
+    ]
+    return names if len(names) == count else [""] * count
+
+
+@functools.lru_cache(maxsize=2048)
+def _arguments(op_type: str) -> list[tuple[str, str]]:
+    definition = op_def_registry.get(op_type)  # None for a call of a compiled function
+    return [(each.name, each.number_attr) for each in getattr(definition, "input_arg", ())]
+
+
+def run_op(op_type: str, inputs: Iterable[Any], attributes: dict[str, Any], count: int) -> Any:
+    """Runs an operation on flat inputs, as callbacks and graphs list them. No callback sees it."""
+    flat = [part for pair in attributes.items() if pair[1] is not None for part in pair]
+    with eager_mode():
+        tensors = [tf.constant(each) for each in inputs]
+        return execute.quick_execute(op_type, count, tensors, tuple(flat), context.context())
+
+
+def original_op(op: tf.Operation) -> tf.Operation | None:
+    """The forward operation of a v1 graph whose derivative `op` helps to compute."""
+    return op._original_op
+
+
+is_in_while_loop: Callable[[tf.Operation], bool] = control_flow_util.IsInWhileLoop
