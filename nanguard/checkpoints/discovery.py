@@ -134,11 +134,10 @@ def _tensorflow_index(path: Path) -> Path | None:
 
 
 def _is_named_like_checkpoint(path: Path) -> bool:
-    if path.name.startswith("."):
+    if path.name.startswith(".") or _TOKENIZER.search(path.name):
         return False
-    has_own_suffix = re.fullmatch(r"\.[A-Za-z]\w{0,7}", path.suffix) and not is_numbered(
-        path.suffix
-    )
+    suffix = path.suffix
+    has_own_suffix = re.fullmatch(r"\.[A-Za-z]\w{0,7}", suffix) and not is_numbered(suffix)
     is_next_in_series = is_numbered(path.name) and not has_own_suffix
     return bool(_CHECKPOINT_SUFFIX.search(path.name)) or is_next_in_series
 

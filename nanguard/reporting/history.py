@@ -19,6 +19,7 @@ from nanguard.reporting.atomic import replacing
 HISTORY_VERSION = 1
 MOST_BUCKETS = 2048
 RECENT_STEPS = 256
+SERIES = ("loss", "norm")
 
 _MOST_PENDING = 3 * 4096
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 30.0
@@ -119,7 +120,7 @@ def _describe(buckets: np.ndarray) -> dict[str, object]:
         "first": buckets[:, _FIRST].astype(np.int64).tolist(),
         "last": buckets[:, _LAST].astype(np.int64).tolist(),
     }
-    for index, series in enumerate(("loss", "norm")):
+    for index, series in enumerate(SERIES):
         record[series] = {
             name: [
                 None if math.isnan(value) else value for value in buckets[:, at][:, index].tolist()

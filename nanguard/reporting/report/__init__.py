@@ -1,0 +1,1 @@
+"""The HTML page that `nanguard report` makes from a run's folder."""
