@@ -1,0 +1,107 @@
+"""One call of an operator, from its arguments to its record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanguard.backends.torch._recorder_ops import Spec
+from nanguard.backends.torch._recorder_place import Place
+from nanguard.diagnosis.trace import Record, Remap, Trace, Value
+
+
+@dataclass(slots=True)
+class Call:
+    trace: Trace
+    func: Any
+    spec: Spec
+    arguments: dict[str, Any]
+    place: Place
+    names: list[str]  # the argument that each operand came from
+    operands: list[Any]
+    inputs: list[Value]
+
+    def value(self, name: str) -> Value:
+        return self.inputs[self.names.index(name)]
+
+    def record(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        operands: Sequence[Any],
+        outputs: Sequence[Any],
+        *,
+        axes: Sequence[int] | None = None,
+        remap: Remap | None = None,
+    ) -> Record:
+        phase, site, module, forward, _ = self.place
+        return self.trace.record(
+            op,
+            inputs,
+            operands,
+            outputs,
+            name=self.spec.name,
+            phase=phase,
+            site=site,
+            module=module,
+            forward=forward,
+            axes=axes,
+            remap=remap,
+        )
+
+    def rerun(self) -> Remap:
+        """This operator as a move of other arrays. It keeps indices and masks, but no floats."""
+        func, names = self.func, self.names
+        arguments = {
+            name: _hollow(argument) if name in names else argument
+            for name, argument in self.arguments.items()
+        }
+        scalars = [not isinstance(operand, torch.Tensor) for operand in self.operands]
+
+        def remap(arrays: list[np.ndarray | None]) -> list[np.ndarray]:
+            given = iter(zip(arrays, scalars, strict=True))
+            filled = {name: _fill(arguments[name], given) for name in dict.fromkeys(names)}
+            with torch.no_grad():
+                result = func(**{**arguments, **filled})
+            return [each.numpy() for each in tensors_in(result)]
+
+        return remap
+
+
+def operands_in(argument: Any) -> Iterator[Any]:
+    """The tensors and numbers in an argument."""
+    if isinstance(argument, list | tuple):
+        for each in argument:
+            yield from operands_in(each)
+    elif isinstance(argument, torch.Tensor | int | float | complex):
+        yield argument
+
+
+def tensors_in(argument: Any) -> list[torch.Tensor]:
+    if isinstance(argument, torch.Tensor):
+        return [argument]
+    return [each for each in operands_in(argument) if isinstance(each, torch.Tensor)]
+
+
+def _hollow(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_hollow(each) for each in argument]
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    inexact = argument.is_floating_point() or argument.is_complex()
+    return 0.0 if inexact else argument.detach().to("cpu", copy=True)
+
+
+def _fill(argument: Any, given: Iterator[tuple[np.ndarray | None, bool]]) -> Any:
+    if isinstance(argument, list):
+        return [_fill(each, given) for each in argument]
+    if argument is None:
+        return None
+    array, is_scalar = next(given)
+    if array is None:
+        return argument
+    return float(array) if is_scalar else torch.tensor(array, device="cpu")

@@ -1,0 +1,230 @@
+"""Writes the operations that the recorder intercepts into one trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nanguard.backends.torch import _recorder_internals as internals
+from nanguard.backends.torch._recorder_call import Call, operands_in, tensors_in
+from nanguard.backends.torch._recorder_fused import record_steps, updates_statistics
+from nanguard.backends.torch._recorder_memory import Memory, through_storage, window_of
+from nanguard.backends.torch._recorder_ops import Effect, Spec, axes_of, spec_of
+from nanguard.backends.torch._recorder_place import Locator, Names, Place, follows_gradients
+from nanguard.core.evidence import Role
+from nanguard.core.scan import measure
+from nanguard.diagnosis import vocabulary
+from nanguard.diagnosis.trace import Record, Trace, Value
+
+Finish = Callable[[Any], None]
+
+# Done in place, these lose an operand that the explanation quotes, so it is copied first.
+_QUOTED = vocabulary.ELEMENTWISE - {"add", "sub", "neg", "cast", "where", "elementwise"}
+
+
+class Tape:
+    def __init__(self, names: Names) -> None:
+        self.trace = Trace("torch")
+        self.differentiable = False  # whether autograd has been at work
+        self._names = names
+        self._memory = Memory(self.trace, self._new_leaf)
+        self.locator = Locator(self.trace, names)
+        self._numbers: dict[Any, Value] = {}
+
+    def begin(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
+    ) -> Finish | None:
+        """Call before the operation runs, and give its result to what this returns."""
+        spec = spec_of(func)
+        if spec.effect is Effect.NONE:
+            return None
+        if spec.effect is Effect.UNKNOWN:
+            return functools.partial(self._forget, args if func.namespace != "aten" else ())
+        if spec.key == "detach" and internals.receiver(internals.running_node()) is None:
+            return None
+        place = self.locator.locate(caller)
+        arguments = spec.bind(args if internals.schema_of(func) else (args,), kwargs)
+        if spec.effect is Effect.LITERAL:
+            return functools.partial(self._literal, place)
+        if spec.effect is Effect.VIEW:
+            return self._begin_view(func, spec, arguments, place)
+        if spec.on_lists:
+            calls = [self._call(func, spec, each, place) for each in _by_element(arguments)]
+            return functools.partial(self._finish_all, calls)
+        if spec.selects and self._fetches_data(spec, arguments):
+            return None
+        return functools.partial(self._finish, self._call(func, spec, arguments, place))
+
+    def add_input(self, tensor: torch.Tensor, name: str) -> None:
+        """Declares an argument of the step, whose first axis is likely the batch."""
+        if not (self._names.of_tensor(tensor) or isinstance(tensor, torch.nn.Parameter)):
+            self._memory.show(tensor, self.trace.leaf(tensor, "input", name))
+
+    def target(self, role: Role, tensor: torch.Tensor) -> None:
+        value = self._memory.read(tensor)
+        if value.dtype is None:
+            return
+        if value.stats[:3] != measure(tensor)[:3]:  # written unseen, as through NumPy
+            value = self._memory.restart(tensor)
+        self.trace.target(role, value)
+
+    def _call(self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place) -> Call:
+        names, operands, inputs = [], [], []
+        for name in spec.reads:
+            for operand in operands_in(arguments.get(name)):
+                names.append(name)
+                inputs.append(self._read(operand))
+                if name in spec.writes and spec.op in vocabulary.ELEMENTWISE:
+                    operand = operand.detach().clone() if spec.op in _QUOTED else None
+                operands.append(operand)
+        if place.phase == "forward" and not place.module and follows_gradients(inputs):
+            tracked = _differentiable(arguments, spec)
+            place = place if tracked else place._replace(phase="update")
+        return Call(self.trace, func, spec, arguments, place, names, operands, inputs)
+
+    def _read(self, operand: Any) -> Value:
+        if not isinstance(operand, torch.Tensor):
+            if operand not in self._numbers:
+                number = operand if isinstance(operand, complex) else float(operand)
+                self._numbers[operand] = self.trace.leaf(number, "constant")
+            return self._numbers[operand]
+        value = self._memory.read(operand)
+        # How a weight was initialised is no part of the step, even if the trace saw it.
+        if not value.learned and value.dtype and isinstance(operand, torch.nn.Parameter):
+            return self._memory.restart(operand)
+        return value
+
+    def _new_leaf(self, tensor: torch.Tensor) -> Value:
+        trainable = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        role, name = self._names.of_tensor(tensor) or ("parameter" if trainable else "input", "")
+        return self.trace.leaf(tensor, role, name)
+
+    def _fetches_data(self, spec: Spec, arguments: dict[str, Any]) -> bool:
+        """Whether this cuts a batch from a data set. The batch is then the leaf, not the set."""
+        tensors = [each for name in spec.reads for each in tensors_in(arguments.get(name))]
+        sources = tensors if spec.key == "stack" else tensors[:1]
+        if any(each.dtype is torch.bool for each in tensors[len(sources) :]):
+            return False
+        return not any(
+            each.requires_grad
+            or isinstance(each, torch.nn.Parameter)
+            or self._names.of_tensor(each)
+            or self._memory.has_seen(each)
+            for each in sources
+        )
+
+    def _begin_view(
+        self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place
+    ) -> Finish | None:
+        source = arguments[spec.reads[0]]
+        if spec.key == "detach":
+            if place.delivers:
+                self.trace.target(Role.GRADIENT, self._memory.read(source))
+            return None
+        # Reading a half-filled tensor for every slice of it would take quadratic time.
+        unread = spec.op == "move" and self._memory.is_stale(source)
+        if unread or (spec.selects and self._fetches_data(spec, arguments)):
+            return None
+        call, window = self._call(func, spec, arguments, place), window_of(source)
+
+        def finish(result: Any) -> None:
+            outputs = tensors_in(result)
+            op = spec.op if outputs and outputs[0].dtype is source.dtype else "other"
+            remap = None
+            if op == "move" and call.inputs[0].marks is not None:
+                remap = through_storage([window], [window_of(each) for each in outputs])
+            axes = axes_of(spec, arguments, len(call.inputs[0].shape))
+            record = call.record(op, call.inputs[:1], [source], outputs, axes=axes, remap=remap)
+            for tensor, value in zip(outputs, record.outputs, strict=True):
+                self._memory.show(tensor, value)
+            self._link(call, record, outputs)
+
+        return finish
+
+    def _finish_all(self, calls: list[Call], results: Any) -> None:
+        for index, call in enumerate(calls):
+            self._finish(call, results[index] if isinstance(results, list) else None)
+
+    def _finish(self, call: Call, result: Any) -> None:
+        spec, arguments = call.spec, call.arguments
+        written = [each for name in spec.writes for each in tensors_in(arguments.get(name))]
+        fresh = [each for each in tensors_in(result) if not any(each is old for old in written)]
+        outputs = fresh + written
+        record = record_steps(call, outputs) or _record(call, outputs)
+        for index, (tensor, value) in enumerate(zip(outputs, record.outputs, strict=False)):
+            self._memory.write(tensor, value, fresh=index < len(fresh))
+        if spec.op == "normalize" and updates_statistics(call):
+            self._record_statistics(call)
+        if call.place.delivers and record.outputs:
+            self.trace.target(Role.GRADIENT, record.outputs[0])
+        self._link(call, record, outputs, written)
+
+    def _record_statistics(self, call: Call) -> None:
+        for name in ("running_mean", "running_var"):
+            buffer, inputs = call.arguments[name], [call.inputs[0], call.value(name)]
+            record = call.record("normalize", inputs, [None, None], [buffer])
+            self._memory.write(buffer, record.outputs[0])
+
+    def _link(
+        self,
+        call: Call,
+        record: Record,
+        outputs: list[torch.Tensor],
+        written: list[torch.Tensor] | None = None,
+    ) -> None:
+        if (
+            record.outputs
+            and record.outputs[0].dtype
+            and _differentiable(call.arguments, call.spec)
+        ):
+            self.differentiable = True
+            rebases = any(map(internals.is_view, written or ()))
+            self.locator.claim(record, rebases=rebases)
+
+    def _literal(self, place: Place, tensor: torch.Tensor) -> None:
+        self._memory.forget(tensor)
+        if not tensor.dim():
+            self._memory.write(tensor, self.trace.leaf(tensor, "constant"))
+
+    def _forget(self, args: tuple[Any, ...], result: Any) -> None:
+        for tensor in tensors_in([args, result]):
+            self._memory.forget(tensor)
+
+
+def _record(call: Call, outputs: list[torch.Tensor]) -> Record:
+    spec, inputs = call.spec, call.inputs
+    op = spec.op
+    if not inputs:
+        op = "constant"
+    elif op == "cast" and _is_copy(inputs[0], call.operands[0], outputs[0]):
+        op = "reshape"
+    axes = axes_of(spec, call.arguments, len(inputs[0].shape)) if inputs else None
+    moves_bad = op in ("gather", "move") and any(value.marks for value in inputs)
+    remap = call.rerun() if moves_bad else None
+    return call.record(op, inputs, call.operands, outputs, axes=axes, remap=remap)
+
+
+def _is_copy(value: Value, source: Any, result: torch.Tensor) -> bool:
+    return getattr(source, "dtype", None) is result.dtype and value.shape == result.shape
+
+
+def _differentiable(arguments: dict[str, Any], spec: Spec) -> bool:
+    return torch.is_grad_enabled() and any(
+        each.requires_grad
+        for name in (*spec.reads, *spec.writes)
+        for each in tensors_in(arguments.get(name))
+    )
+
+
+def _by_element(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The separate calls that an operator on lists of tensors stands for."""
+    count = next(len(each) for each in arguments.values() if isinstance(each, list | tuple))
+    for index in range(count):
+        yield {
+            name: each[index] if isinstance(each, list | tuple) and len(each) == count else each
+            for name, each in arguments.items()
+        }
