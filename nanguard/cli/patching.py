@@ -17,7 +17,7 @@ _PATCHES = {
     "torch": "backends.torch._auto",
     "jax": "backends.jax._auto",
     "tensorflow": "backends.tensorflow._auto",
-    "dynet": "backends.dynet._auto",
+    "_dynet": "backends.dynet._auto",
     "keras": "integrations.keras._auto",
     "lightning.pytorch": "integrations.lightning._auto",
     "pytorch_lightning": "integrations.lightning._auto",

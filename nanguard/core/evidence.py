@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -47,6 +47,7 @@ class Evidence:
     excused: bool = False
     origin: int | None = None  # the rank where the fault arose, if not this one
     site: Site | None = None  # of the clipping or the update; by default, the running line
+    measured: str = "gradient"  # or "update", where changes of the weights stand in for gradients
 
     def reading(self) -> Reading:
         loss, gradients = self.loss, self.gradients
@@ -76,6 +77,10 @@ class Evidence:
         loss = [] if self.loss is None else scalar_faults(Role.LOSS, "loss", self.loss)
         gradients = [] if self.gradients is None else faults_in(Role.GRADIENT, self.gradients)
         return [*loss, *gradients, *self.faults]
+
+    def symptom(self) -> Hashable:
+        """The same for steps that went bad in the same way, as far as statistics can tell."""
+        return tuple((role, name, stats.nan > 0) for role, name, stats in self.all_faults())
 
 
 def scalar_faults(role: Role, name: str, value: float) -> list[Fault]:

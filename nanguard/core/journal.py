@@ -130,7 +130,8 @@ class JournalReader:
             cases.append(monitor.open_case(step, kind, action, evidence))
         self._note_steps(journal, steps, until=steps)
         monitor.skipped = not journal.steps[(steps - 1) % STEP_ROWS, 1]
-        return cases
+        last = monitor.escalate(cases.pop() if cases and cases[-1].step == steps - 1 else None)
+        return cases if last is None else [*cases, last]
 
     def _new_entries(self, journal: Journal, incidents: int) -> list[list[int]]:
         first = max(self._incidents_read, incidents - INCIDENT_ROWS + 1)

@@ -12,6 +12,7 @@ from nanguard.core.evidence import Evidence
 from nanguard.core.ops import HOST
 from nanguard.core.policy import Policy
 from nanguard.core.snapshots import Snapshots
+from nanguard.core.stats import ScanResult, Stats
 from nanguard.core.trend import Divergence, LayerStats, Point, Trend
 
 StepListener = Callable[[int, "float | None", "float | None"], None]
@@ -82,11 +83,31 @@ class Monitor:
         else:
             layers = tuple if evidence.gradients is None else evidence.gradients.items
             self.note(step, reading.loss if reading.has_loss else None, reading.norm, layers)
+        return self.escalate(case)
+
+    def escalate(self, case: Case | None) -> Case | None:
+        """Takes the last step's case, if any. Where the run is diverging and a rollback is left,
+        asks for it now: skipping cannot help, and overflow may be hundreds of steps away."""
+        if not self._may_roll_back() or self.policy.action == "warn":
+            return case
+        if case is None or case.kind == "spike":
+            if not self._trend.is_runaway(self.policy.patience):
+                return case
+            last = self._trend.points[-1]
+            evidence = Evidence(last.loss, ScanResult([""], [Stats(norm=last.norm)]))
+            case = case or self.open_case(self.step - 1, decision.SPIKE, decision.HALT, evidence)
+            case.divergence = self._trend.divergence()
+        if case.divergence is not None:
+            case.action = "raise"
         return case
+
+    def _may_roll_back(self) -> bool:
+        left = self.rollbacks_used < self.policy.rollbacks and self.policy.action != "raise"
+        return left and self._restore is not None and self._snapshots.has_one()
 
     def note(self, step: int, loss: float | None, norm: float, layers: LayerStats) -> None:
         """Takes a step with finite readings into the history."""
-        self._trend.points.append(Point(loss, norm, layers))
+        self._trend.add(Point(loss, norm, layers))
         if self.policy.rollbacks:
             self._snapshots.observe(norm)
         self._on_step(step, loss, norm)
@@ -127,10 +148,10 @@ class Monitor:
         self.state = self.state._replace(halted=0.0)
         self.changed = True
         self._next_verification = self.step
-        allowed = self.policy.action != "raise" and self.rollbacks_used < self.policy.rollbacks
-        snapshot = self._snapshots.choose() if allowed else None
-        if snapshot is None or self._restore is None:
+        if not self._may_roll_back():
             return
+        assert self._restore is not None
+        snapshot = self._snapshots.choose()
         self._restore(snapshot.contents)
         self.rollbacks_used += 1
         self.state = State(lr_scale=self.state.lr_scale * self.policy.lr_factor)

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _OWN = Path(__file__).resolve().parent.parent
+_DEMO_SCRIPT = _OWN / "cli" / "demo_train.py"  # plays the part of a user's code
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORKS = frozenset(
@@ -76,6 +77,8 @@ def _owner(file: str) -> int:
         typed = file.startswith(("<stdin", "<string>", "<ipython-input", "<python-input"))
         return _USER if typed else _MACHINERY
     path = Path(file).resolve()
+    if path == _DEMO_SCRIPT:
+        return _USER
     if _OWN in path.parents or path.suffix == ".pyx":
         return _MACHINERY
     for folder, package in zip(path.parts, path.parts[1:], strict=False):

@@ -52,8 +52,12 @@ class Snapshots:
             if len(self._candidate.later_norms) >= _PROBATION:
                 self._end_probation()
 
-    def choose(self) -> Snapshot | None:
+    def has_one(self) -> bool:
+        return self._trusted is not None
+
+    def choose(self) -> Snapshot:
         self._end_probation()
+        assert self._trusted is not None
         self._last_norms = []
         return self._trusted
 

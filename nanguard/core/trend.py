@@ -12,6 +12,7 @@ from nanguard.core.stats import Stats
 LayerStats = Callable[[], Iterable[tuple[str, Stats]]]
 
 _LENGTH = 64
+_RUNAWAY = 1e3
 _GROWTH_STEPS, _GROWTH_LAYERS = 32, 5
 
 
@@ -19,6 +20,9 @@ class Point(NamedTuple):
     loss: float | None
     norm: float
     layers: LayerStats = tuple  # lazy: only an incident needs them
+
+    def badness(self) -> float:
+        return self.norm if self.loss is None else abs(self.loss)
 
 
 class Divergence(NamedTuple):
@@ -33,6 +37,22 @@ class Trend:
 
     def __init__(self, points: Iterable[Point] = ()) -> None:
         self.points = deque(points, maxlen=_LENGTH)
+        self._first = self.points[0] if self.points else None
+
+    def add(self, point: Point) -> None:
+        self.points.append(point)
+        self._first = self._first or point
+
+    def is_runaway(self, steps: int) -> bool:
+        """Whether, finite as it is, the run has been far worse than at its start for `steps`."""
+        if self._first is None or len(self.points) <= steps:
+            return False
+        start = self._first.badness()
+        recent = (self.points[-back].badness() for back in range(1, steps + 1))
+        if not all(value > _RUNAWAY * start for value in recent):
+            return False
+        rise = self.divergence()
+        return rise is not None and rise.steps >= steps and rise.end > _RUNAWAY * rise.start
 
     def divergence(self) -> Divergence | None:
         """The rise that led up to now, if the loss or the norm grew for several steps."""
@@ -63,8 +83,10 @@ def _rise(quantity: str, values: list[float], least: float = 30.0) -> Divergence
     usual = sorted(values)[len(values) // 4] if len(values) > 7 else min(values)
     end = values[-1]
     # One outlier is a bad batch. Divergence is high on the step before as well, and climbing.
-    elevated = values[-2] > 2 * usual and max(values[-2:]) >= max(values)
+    elevated = values[-2] > 2 * usual and max(values[-3:]) >= max(values) / 10
     if not (usual > 0 and end > least * usual and elevated):
         return None
     start = max(index for index, value in enumerate(values) if value <= 2 * usual)
+    while start and values[start - 1] < values[start] / 1.1:  # the climb may fill the window
+        start -= 1
     return Divergence(quantity, values[start], end, len(values) - 1 - start)

@@ -42,6 +42,7 @@ _TERMS: dict[str, dict[str, str]] = {
         "stable": "dy.logsumexp_dim or dy.pickneglogsoftmax",
         "impute": "np.nan_to_num",
         "lowest": "-1e30",
+        "clip": "keep clipping on (trainer.set_clip_threshold): the guard then clips such a norm",
         "ctc": "drop such samples",
     },
     "numpy": {
@@ -77,8 +78,7 @@ FIXES = {
     "overflow": "normalise the inputs or bound the operands, or compute this in a wider dtype",
     "exp": "use a stable form ({stable}), or bound the argument; look for inputs out of scale",
     "half": "compute this in float32 or bfloat16, or scale its inputs down",
-    "norm-overflow": "look for inputs out of scale or an exploding recurrence; clip with a norm "
-    "that cannot overflow: nanguard.backends.{framework}.clip_by_global_norm",
+    "norm-overflow": "look for inputs out of scale or an exploding recurrence; {clip}",
     "empty-reduction": "skip the term when nothing is selected, or divide the sum by a count of "
     "at least 1" + _NOT_THE_RATE,
     "all-masked": "drop empty samples, leave one position of each row unmasked, or mask with "
@@ -104,4 +104,5 @@ FIXES = {
 
 def fix_for(framework: str, remedy: str) -> str | None:
     template = FIXES.get(remedy)
-    return template and template.format(framework=framework, **_TERMS[framework])
+    clip = f"clip with nanguard.backends.{framework}.clip_by_global_norm, which cannot overflow"
+    return template and template.format_map({"clip": clip, **_TERMS[framework]})

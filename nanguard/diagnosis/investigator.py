@@ -16,7 +16,7 @@ Replay = Callable[[], "Trace | None"]
 
 # What a diverging run dies of is incidental.
 _SYMPTOMS_OF_DIVERGENCE = (None, "overflow", "norm-overflow", "singularity", "unknown")
-_FREE_REPEATS, _BACK_OFF = 2, 4
+_FREE_REPEATS, _BACK_OFF, _LONGEST_WAIT = 2, 4, 4096
 
 
 @dataclass
@@ -25,17 +25,14 @@ class _Budget:
 
     answer: Hashable = None
     repeats: int = 0
-    wait: int = 0
+    next_step: int = 0
 
-    def allows(self) -> bool:
-        self.wait -= 1
-        return self.wait < 0
-
-    def spend(self, diagnosis: Diagnosis | None) -> None:
+    def spend(self, step: int, diagnosis: Diagnosis | None) -> None:
         answer = diagnosis and (diagnosis.cause, diagnosis.file, diagnosis.line)
         self.repeats = self.repeats + 1 if answer == self.answer else 1
         self.answer = answer
-        self.wait = 0 if self.repeats < _FREE_REPEATS else _BACK_OFF**self.repeats
+        if self.repeats >= _FREE_REPEATS:
+            self.next_step = step + min(_BACK_OFF**self.repeats, _LONGEST_WAIT)
 
 
 class Investigator:
@@ -46,7 +43,7 @@ class Investigator:
     def explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
         """`trace` is of the step as it ran; `replay` makes one, and is called within a budget."""
         if case.kind == "spike":
-            return None
+            return self._allow_for_divergence(case, None) if case.action == "raise" else None
         diagnosis = self._from_evidence(case)
         if wants_trace(case):
             traced = self._from_trace(case, trace, replay)
@@ -61,9 +58,8 @@ class Investigator:
     ) -> Diagnosis | None:
         if trace is not None:
             return diagnose(trace)
-        symptom = tuple((fault.role, fault.name) for fault in case.evidence.all_faults())
-        budget = self._budgets.setdefault(symptom, _Budget())
-        if replay is None or not (budget.allows() or case.action == "raise"):
+        budget = self._budgets.setdefault(case.evidence.symptom(), _Budget())
+        if replay is None or not (case.step >= budget.next_step or case.action == "raise"):
             return None
         diagnosis = None
         try:
@@ -72,7 +68,7 @@ class Investigator:
                 diagnosis = diagnose(trace) or self._clean_replay(case, trace)
             return diagnosis
         finally:
-            budget.spend(diagnosis)
+            budget.spend(case.step, diagnosis)
 
     def _clean_replay(self, case: Case, trace: Trace) -> Diagnosis | None:
         if _only_the_update_is_bad(case):
@@ -88,7 +84,9 @@ class Investigator:
         first = {fault.role: fault for fault in reversed(evidence.all_faults())}
         phase, site = "update", evidence.site
         if case.kind == "overflow":
-            detail = "every gradient is finite, but the sum of their squares is too large"
+            detail = (
+                f"every {evidence.measured} is finite, but the sum of their squares is too large"
+            )
             finding = Finding("norm-overflow", detail)
         elif Role.WEIGHT in first:
             detail = f"{first[Role.WEIGHT].name} was non-finite before the step began"
@@ -106,9 +104,8 @@ class Investigator:
         return compose(self._framework, finding, phase=phase, site=site)
 
     def _blame_update(self, case: Case, traced: Diagnosis) -> Diagnosis:
-        # A hand-written step shows no gradients, so there the operation's own cause says more.
         plain = self._from_evidence(case)
-        if plain is None or self._framework == "numpy":
+        if plain is None:
             return traced
         detail = f"{plain.detail}: {traced.detail}"
         return replace(traced, cause="optimizer", detail=detail, fix=plain.fix, rows=None)

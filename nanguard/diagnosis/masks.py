@@ -58,7 +58,9 @@ def find_misuse(origin: Link) -> tuple[Record, Finding] | None:
         if link is origin or record is None:
             continue
         operands = record.witnesses.get((NAN, False), ())
-        emptied = record.op in ("max", "logsumexp") and NAN not in link.kinds
+        emptied = record.op in ("max", "logsumexp") and (
+            NAN not in link.kinds or origin.kinds == {NEGINF}
+        )
         shifted = record.op == "sub" and NAN in link.kinds and origin.kinds == {NEGINF}
         if emptied or (shifted and _subtracts_a_maximum(record)):
             detail = f"every position of a row is masked, so {record.name} has only Inf to work on"

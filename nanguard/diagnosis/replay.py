@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from nanguard.core.shield import warnings_held
+
 _DRAWING_NAMES = frozenset({"next", "__next__", "get_next", "popleft", "get_nowait"})
 _local = threading.local()
 
@@ -64,25 +66,32 @@ def rehearsal(before: RandomState | None = None) -> Iterator[None]:
     """Runs its body from the random state `before`, silently, and puts the generators back."""
     used = [] if before is None else [generator for generator, _ in before._saved]
     after = RandomState([random, np.random, *used])
-    disabled, was_active = logging.root.manager.disable, replaying()
-    _local.active = True
+    was_active, _local.active = replaying(), True
     try:
         if before is not None:
             before.restore()
-        logging.disable(logging.CRITICAL)
+        with warnings_held(), _silence(), contextlib.suppress(ReplayEnd):
+            yield
+    finally:
+        _local.active = was_active
+        after.restore()
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
         with (
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
             warnings.catch_warnings(),
             np.errstate(all="ignore"),
-            contextlib.suppress(ReplayEnd),
         ):
             warnings.simplefilter("ignore")
             yield
     finally:
-        _local.active = was_active
         logging.disable(disabled)
-        after.restore()
 
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

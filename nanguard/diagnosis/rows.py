@@ -20,12 +20,12 @@ Rows = tuple[list[int], int]  # and the size of the batch
 
 
 def find_rows(trace: Trace, origins: Sequence[Link]) -> Rows | None:
-    listed = _rows_of_a_list(trace, origins)
-    if listed is not None:
-        return listed
     batch = _BatchAxis(trace)
     rows = sorted({row for origin in origins for row in batch.rows_of(origin)})
-    return (rows, batch.size) if rows else None
+    along_axis = (rows, batch.size) if rows else None
+    if trace.batch_first and batch.size:
+        return along_axis
+    return _rows_of_a_list(trace, origins) or along_axis
 
 
 class _BatchAxis:
@@ -35,13 +35,13 @@ class _BatchAxis:
     """
 
     def __init__(self, trace: Trace) -> None:
-        entries = _data_entries(trace)
+        entries = _batched_values(trace) if trace.batch_first else _data_entries(trace)
         votes = Counter(value.shape[0] for value in entries).most_common(1)
         self.size = votes[0][0] if votes else 0
         self._strides: dict[Value, int] = {}
         for value in entries:
             self._seed(value)
-        for record in trace.records:
+        for record in () if trace.batch_first else trace.records:
             self._propagate(record)
 
     def rows_of(self, origin: Link) -> list[int]:
@@ -111,6 +111,11 @@ def _follow_axis(
     return after.index(before[axis]) if after.count(before[axis]) == 1 else None
 
 
+def _batched_values(trace: Trace) -> list[Value]:
+    values = (value for record in trace.records for value in (*record.inputs, *record.outputs))
+    return [value for value in values if value.shape and value.shape[0] > 1]
+
+
 def _data_entries(trace: Trace) -> list[Value]:
     """The data as it was before being reshaped to meet a parameter; with none, all inputs."""
     data: set[Value] = set()
@@ -159,4 +164,5 @@ def _joins_samples(record: Record) -> bool:
     makers = {
         value.producer and (value.producer.site, value.producer.op) for value in record.inputs
     }
-    return len(makers) == 1 and all(math.prod(value.shape) == 1 for value in record.inputs)
+    alike = len(makers) <= len(record.inputs) // 2  # unlike the terms of one loss
+    return alike and all(math.prod(value.shape) == 1 for value in record.inputs)

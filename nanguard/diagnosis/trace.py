@@ -82,6 +82,8 @@ class Trace:
         self.targets: list[tuple[Role, Value]] = []
         # Why a clean replay proves nothing, as the end of a sentence: "which ran without XLA".
         self.inexact: str | None = None
+        # Where the framework knows its batch axis, the recorder puts it first in every value.
+        self.batch_first = False
 
     def leaf(self, array: Any, role: str, name: str = "") -> Value:
         """A value from before the step.

@@ -20,7 +20,7 @@ from nanguard.reporting.terminal import Terminal
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
 _WRITING = "writing to the output folder"
-_MOST_BATCHES = 10
+_MOST_BATCHES, _PROMPT_FLUSHES = 10, 3
 _serial = itertools.count()
 
 
@@ -40,7 +40,7 @@ class Reporter:
         self._rank = rank  # a function: process groups often start after the guard is made
         self._terminal = Terminal()
         self._histories: list[History] = []
-        self._batches_saved = 0
+        self._batches_saved = self._published = 0
 
     def start_run(self) -> tuple[str, StepListener]:
         """The id of one optimizer's run, and what records its steps."""
@@ -76,7 +76,10 @@ class Reporter:
         for folder in self._folders:
             with self._shield(_WRITING):
                 append_incident(folder, self._rank(), incident)
-        self._flush()
+        self._published += 1
+        # A history writes itself now and then; after each of many incidents it would cost too much.
+        if self._published <= _PROMPT_FLUSHES or incident.action == "raise":
+            self._flush()
         if self._on_incident is not None:
             with self._shield("the on_incident callback"):
                 self._on_incident(incident)

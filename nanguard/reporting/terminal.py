@@ -38,8 +38,10 @@ def describe_findings(case: Case) -> str:
     evidence = case.evidence
     gradients = [] if evidence.gradients is None else evidence.gradients.items()
     norm = 0.0 if evidence.gradients is None else evidence.gradients.norm
+    if case.kind == "spike" and case.action == "rollback":
+        return "the run is diverging, though its values are still finite"
     if case.kind == "spike":
-        parts = [f"gradient norm is {norm:.3g}, usually {case.usual.norm:.3g}"]
+        parts = [f"{evidence.measured} norm is {norm:.3g}, usually {case.usual.norm:.3g}"]
         if evidence.loss is not None:
             parts.insert(0, f"loss is {evidence.loss:.3g}, usually {case.usual.loss:.3g}")
         return "; ".join(parts)
@@ -47,14 +49,18 @@ def describe_findings(case: Case) -> str:
         size = f"is {norm:.3g}" if evidence.limit < norm < math.inf else "overflows"
         largest = max(gradients, key=lambda entry: entry[1].norm, default=None)
         name = f" (largest: {largest[0]})" if largest else ""
-        return f"gradients are finite, but their norm {size}{name}"
+        return f"{evidence.measured}s are finite, but their norm {size}{name}"
     faults = evidence.all_faults()
     groups = ([fault for fault in faults if fault.role is role] for role in Role)
-    parts = [_describe_group(group, len(gradients)) for group in groups if group]
+    parts = [
+        _describe_group(group, f"{len(gradients)} {evidence.measured}s")
+        for group in groups
+        if group
+    ]
     return "; ".join(parts) or "non-finite values"
 
 
-def _describe_group(faults: Sequence[Fault], gradients: int) -> str:
+def _describe_group(faults: Sequence[Fault], gradients: str) -> str:
     role, name, first = faults[0]
     if role is Role.SCALE:
         return f"the loss scale has collapsed to {first.absmax:.3g}" if first.finite else name
@@ -62,7 +68,8 @@ def _describe_group(faults: Sequence[Fault], gradients: int) -> str:
     if role in (Role.LOSS, Role.RATE):
         return f"{name} is {'NaN' if first.nan else '+inf' if first.posinf else '-inf'}"
     if role is Role.GRADIENT:
-        return f"{len(faults)} of {gradients} gradients hold {holds} (first: {name})"
+        first_name = f" (first: {name})" if name else ""
+        return f"{len(faults)} of {gradients} hold {holds}{first_name}"
     if len(faults) == 1:
         return f"{role.value[:-1]} {name} holds {holds}"
     return f"{len(faults)} {role.value} hold {holds} (first: {name})"
@@ -112,16 +119,23 @@ class Terminal:
     def __init__(self) -> None:
         self._actions: Counter[str] = Counter()
         self._origins: dict[str, list[int]] = {}  # first step, last step, count
+        self._origin_of: dict[Hashable, str] = {}  # by symptom
         self._shown: set[Hashable] = set()
 
     def show(self, incident: Incident, message: str | None) -> None:
         """Counts the incident, and prints `message` unless it is None or a repeat."""
         self._actions[incident.action] += 1
+        names = [(each["name"], each["nan"] > 0) for each in incident.tensors]
+        symptom = (incident.kind, incident.action, *names)
+        located = incident.diagnosis is not None and incident.diagnosis.file is not None
         origin = _origin(incident)
+        if located:
+            self._origin_of[symptom] = origin
+        elif symptom in self._origin_of:
+            origin = f"same symptoms as {self._origin_of[symptom]}, not traced"
         tally = self._origins.setdefault(origin, [incident.step, incident.step, 0])
         tally[1:] = incident.step, tally[2] + 1
-        symptom = (incident.kind, incident.action, tuple(t["name"] for t in incident.tensors))
-        key = (incident.action, origin) if incident.diagnosis else symptom
+        key = (incident.action, origin) if located else symptom
         repeat = key in self._shown and incident.action not in _NEVER_FOLDED
         self._shown.update((key, symptom))
         if message is not None and not repeat:

@@ -67,3 +67,33 @@ class Run(ABC):
     @abstractmethod
     def set_w(self, w):
         """Overwrites w behind the guard's back."""
+
+
+def poisoned(seed, row=3, value=np.nan):
+    clean = batch(seed)
+    clean.x[row, 1] = value
+    return clean
+
+
+FAULTS = {
+    "input": poisoned,
+    "loss": lambda seed: batch(seed, shift=np.nan),
+    "gradient": lambda seed: batch(seed, root=0.0),
+    "overflow": lambda seed: batch(seed, scale=1e25),
+}
+
+
+def train(run, batches):
+    for each in batches:
+        run.step(batch(each) if isinstance(each, int) else each)
+    return run
+
+
+def assert_same(left, right, *, exact=True):
+    for one, other in zip(left, right, strict=True):
+        assert np.isfinite(one).all()
+        np.testing.assert_allclose(one, other, rtol=0 if exact else 1e-4, atol=0 if exact else 1e-6)
+
+
+def is_finite(run):
+    return all(np.isfinite(each).all() for each in run.state())
