@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _recorder_internals as internals
-from nanguard.backends.tensorflow._recorder_graph import trace_session
 from nanguard.backends.tensorflow._recorder_ops import Call, Place, add_call, holds_numbers
+from nanguard.backends.tensorflow._recorder_session import trace_session
 from nanguard.backends.tensorflow._recorder_stack import read_stack
 from nanguard.backends.tensorflow._recorder_values import Values, read
 from nanguard.core.evidence import Role
@@ -28,7 +28,7 @@ __all__ = ["Recorder", "trace_call", "trace_session"]
 
 
 def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
-    recorder = Recorder()
+    recorder = Recorder(xla=internals.uses_xla(fn))
     if isinstance(fn, tf.types.experimental.PolymorphicFunction):
         args, kwargs = as_tensors((args, kwargs))
     recorder.inputs(_by_name(fn, args, kwargs))
@@ -50,10 +50,15 @@ class Recorder:
 
     It marks the target of `GradientTape.gradient` as a loss, and the results as gradients.
     `variables` are only for their Keras names; others are found as they are used.
+    `xla` says that the step had run under XLA.
     """
 
-    def __init__(self, variables: Iterable[Any] = (), shield: Shield | None = None) -> None:
+    def __init__(
+        self, variables: Iterable[Any] = (), shield: Shield | None = None, *, xla: bool = False
+    ) -> None:
         self.trace = Trace("tensorflow")
+        self.trace.inexact = "which ran without XLA" if xla else None
+        self._xla = xla
         self._values = Values(self.trace, variables)
         self._shield = shield or Shield()
         self._forwards: dict[int | None, Record] = {}  # by the key that their derivatives show
@@ -69,7 +74,10 @@ class Recorder:
         self._undo.callback(internals.remove_op_callback, self._on_op)
         self._undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)
-        self._undo.enter_context(_watching_tapes(self._on_gradients))
+        self._wrap(tf.GradientTape, "gradient", self._gradient)
+        if self._xla:
+            name = "sparse_softmax_cross_entropy_with_logits"
+            self._wrap(internals.nn_kernels, name, self._cross_entropy_of_xla)
 
     def stop(self) -> None:
         self._thread = None
@@ -120,13 +128,46 @@ class Recorder:
         self.trace.targets.clear()
         self._shield.warn("the tracer", error)
 
-    def _on_gradients(self, loss: Any, gradients: Any) -> None:
-        if self._paused or threading.get_ident() != self._thread or not tf.executing_eagerly():
-            return
+    def _wrap(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        """Until `stop`, recorded eager calls go to `replacement`, with the original put first."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            ours = threading.get_ident() == self._thread and tf.executing_eagerly()
+            if ours and not self._paused:
+                return replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        def unwrap() -> None:
+            if getattr(owner, name) is wrapper:  # else someone has wrapped it in turn
+                setattr(owner, name, original)
+
+        setattr(owner, name, wrapper)
+        self._undo.callback(unwrap)
+
+    def _gradient(
+        self, original: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        gradients = original(tape, target, *args, **kwargs)
         with self._working():
             if not read_stack(sys._getframe()).backward:  # as it is within `tf.recompute_grad`
-                self.target(Role.LOSS, loss)
+                self.target(Role.LOSS, target)
                 self.target(Role.GRADIENT, gradients)
+        return gradients
+
+    def _cross_entropy_of_xla(
+        self, original: Callable[..., Any], features: Any, labels: Any, name: str | None = None
+    ) -> Any:
+        """For a label out of range XLA gives NaN, where the plain CPU kernel raises."""
+        with self.paused():
+            valid = (labels >= 0) & (labels < features.shape[-1])
+            losses, derivative = original(features, tf.where(valid, labels, 0), name)
+            losses += tf.cast(tf.where(valid, 0.0, np.nan), losses.dtype)
+        if tf.reduce_all(valid):
+            return original(features, labels, name)
+        self._on_op("SparseSoftmaxCrossEntropyWithLogits", (features, labels), (), [losses])
+        return losses, derivative
 
     def _on_op(
         self,
@@ -217,24 +258,6 @@ class Recorder:
         if stack.backward:
             return Place("backward", stack.site, stack.layer, self._forwards.get(stack.derivative))
         return Place("update" if stack.updating else "forward", stack.site, stack.layer)
-
-
-@contextlib.contextmanager
-def _watching_tapes(listener: Callable[[Any, Any], None]) -> Iterator[None]:
-    original = tf.GradientTape.gradient
-
-    @functools.wraps(original)
-    def gradient(self: tf.GradientTape, target: Any, *args: Any, **kwargs: Any) -> Any:
-        gradients = original(self, target, *args, **kwargs)
-        listener(target, gradients)
-        return gradients
-
-    tf.GradientTape.gradient = gradient
-    try:
-        yield
-    finally:
-        if tf.GradientTape.gradient is gradient:  # else someone has wrapped it in turn
-            tf.GradientTape.gradient = original
 
 
 def _arrays_in(result: Any) -> list[Any]:

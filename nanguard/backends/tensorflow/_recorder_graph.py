@@ -1,155 +1,187 @@
-"""Traces a step of a v1 graph, by fetching every tensor that its targets depend on."""
+"""Records the operations of a graph, and runs those that a session cannot show.
+
+No tensor can be fetched from inside a loop, a branch or a function. So these run again here,
+eagerly and one operation at a time, on what the session fetched. Variables are only read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import itertools
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _recorder_internals as internals
 from nanguard.backends.tensorflow._recorder_ops import Call, Place, add_call, holds_numbers
-from nanguard.backends.tensorflow._recorder_stack import read_traceback
-from nanguard.core.evidence import Role
+from nanguard.backends.tensorflow._recorder_stack import Stack, read_traceback
 from nanguard.diagnosis.trace import Record, Trace, Value
 
-_VARIABLE_READS = frozenset({"ReadVariableOp", "VariableV2", "Variable"})
-_TABLE_LOOKUPS = frozenset({"ResourceGather", "ResourceGatherNd"})
+NESTING = frozenset(
+    "While StatelessWhile If StatelessIf Case StatelessCase PartitionedCall "
+    "StatefulPartitionedCall".split()
+)
+_DERIVATIVE_SCOPE = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
 
-def trace_session(
-    session: tf.compat.v1.Session,
-    feed_dict: Mapping[Any, Any] | None,
-    targets: Iterable[tuple[Role, Any]],
-) -> Trace:
-    """Evaluates the targets once more, and nothing that they do not depend on."""
-    graph = session.graph
-    wanted = [(role, _tensor_in(graph, each)) for role, each in targets if each is not None]
-    fed = {part.name for key in feed_dict or () for part in _parts(graph, key)}
-    tracer = _GraphTracer(graph, fed)
-    ops = _ancestors(graph, [tensor for _, tensor in wanted], fed)
-    tracer.arrays = session.run(tracer.fetches(ops), feed_dict)
-    for op in ops:
-        tracer.add(op)
-    for role, tensor in wanted:
-        for value in tracer.values_behind([tensor]):
-            tracer.trace.target(role, value)
-    return tracer.trace
+class Slot(NamedTuple):
+    """What a tensor held. For a variable's handle, that is the variable's contents."""
+
+    array: Any
+    values: tuple[Value, ...]  # one, but for a list of tensors: all that went into it
 
 
-class _GraphTracer:
-    """Tensors go by name, since they cannot be hashed."""
-
-    def __init__(self, graph: tf.Graph, fed: set[str]) -> None:
+class GraphRecorder:
+    def __init__(self) -> None:
         self.trace = Trace("tensorflow")
-        self.arrays: dict[str, Any] = {}
-        self._graph = graph
-        self._fed = fed
-        self._values: dict[str, Value] = {}
         self._records: dict[tf.Operation | None, Record] = {}
-        self._differentiated: set[tf.Operation | None] = set()
-        keys = tf.compat.v1.GraphKeys
-        self._trainable = {each.op for each in graph.get_collection(keys.TRAINABLE_VARIABLES)}
-        self._variables = {each.op: each for each in graph.get_collection(keys.GLOBAL_VARIABLES)}
+        self._stacks: dict[tf.Operation, Stack] = {}
+        self._forward_graphs: dict[tf.Graph, tf.Graph] = {}  # by the graph of their derivative
+        self._iteration: int | None = None
 
-    def fetches(self, ops: list[tf.Operation]) -> dict[str, Any]:
-        self._differentiated = {internals.original_op(op) for op in ops}
-        fetches = {
-            tensor.name: tensor
-            for op in ops
-            for tensor in op.outputs
-            if self._is_visible(tensor) and (tensor.name in self._fed or not self._is_fed(op))
-        }
-        for op in ops:
-            if op.type in _TABLE_LOOKUPS and op.inputs[0].op in self._variables:
-                fetches[op.inputs[0].name] = self._variables[op.inputs[0].op]
-        return fetches
+    def add(self, op: tf.Operation, inputs: Sequence[Slot], outputs: Sequence[Any]) -> list[Slot]:
+        """Records an operation whose numeric outputs are known."""
+        call = Call(op.type, _attributes(op), [_numbers(each) for each in inputs], outputs)
+        place = self._place(op, [value for each in inputs for value in each.values])
+        record = add_call(self.trace, call, place, lambda at: inputs[at].values[0])
+        return self._slots(op, record, outputs)
 
-    def add(self, op: tf.Operation) -> None:
-        outputs = [tensor for tensor in op.outputs if tensor.name in self.arrays]
-        if not outputs:
-            return
-        role, name = self._leaf_role(op)
-        if role is None:
-            record = self._records[op] = self._record(op, [self.arrays[t.name] for t in outputs])
-            values = record.outputs
-        else:
-            values = [self.trace.leaf(self.arrays[each.name], role, name) for each in outputs]
-        self._values.update(zip((tensor.name for tensor in outputs), values, strict=True))
-
-    def values_behind(self, tensors: Iterable[tf.Tensor]) -> list[Value]:
-        """The tensors' values; for one inside a loop or a branch, those that went in."""
-        pending, seen, found = list(tensors), set(), []
-        for tensor in pending:
-            if tensor.name in self._values and tensor.name not in seen:
-                found.append(self._values[tensor.name])
-            elif tensor.name not in seen:
-                pending += tensor.op.inputs
-            seen.add(tensor.name)
-        return found
-
-    def _record(self, op: tf.Operation, outputs: list[Any]) -> Record:
-        inputs = self.values_behind(op.inputs)
+    def add_opaque(
+        self, op: tf.Operation, inputs: Sequence[Value], outputs: Sequence[Any]
+    ) -> list[Slot]:
+        """Records only that the outputs came from the inputs, somehow."""
         place = self._place(op, inputs)
-        if any(tensor.name not in self._values for tensor in op.inputs):
-            call = Call("ControlFlow", {}, [True] * len(inputs), outputs)
-            name = place.site.call if place.site else None
-            return add_call(self.trace, call, place._replace(name=name), inputs.__getitem__)
-        names = [name for name in op.node_def.attr if not name.startswith("_")]
-        attributes = {name: op.get_attr(name) for name in names}
-        call = Call(op.type, attributes, [self.arrays[t.name] for t in op.inputs], outputs)
-        return add_call(self.trace, call, place, lambda at: self._values[op.inputs[at].name])
+        place = place._replace(name=place.site and place.site.call)
+        call = Call("Opaque", {}, [True] * len(inputs), outputs)
+        return self._slots(op, add_call(self.trace, call, place, inputs.__getitem__), outputs)
 
-    def _place(self, op: tf.Operation, inputs: list[Value]) -> Place:
-        stack = read_traceback((f.filename, f.lineno, f.name) for f in reversed(list(op.traceback)))
+    def add_constant(self, op: tf.Operation, array: Any) -> Slot:
+        value = self.trace.leaf(array, "constant", op.name)
+        if value.shape and value.stats.nan:  # no mask is made of NaN: this is data, built in
+            value.role = "input"
+        return Slot(array, (value,))
+
+    def run(self, op: tf.Operation, inputs: Sequence[Slot]) -> list[Slot]:
+        """Runs an operation and records it. Raises where it cannot run outside its session."""
+        if op.type in NESTING:
+            return self._run_nested(op, inputs)
+        if op.type == "Const":
+            return [self.add_constant(op, tf.make_ndarray(op.get_attr("value")))]
+        if op.type in ("ReadVariableOp", "Identity", "IdentityN"):
+            return list(inputs)
+        outputs = _compute(op, [each.array for each in inputs])
+        if handles_lists(op) or not all(holds_numbers(each.dtype) for each in op.outputs):
+            held = tuple(dict.fromkeys(value for each in inputs for value in each.values))
+            return [self._taken_out(op, held, array) for array in outputs]
+        return self.add(op, inputs, outputs)
+
+    def _run_nested(self, op: tf.Operation, inputs: Sequence[Slot]) -> list[Slot]:
+        graphs, forward = internals.inner_graphs(op), self._forward_of(op)
+        if forward is not None and forward.type in NESTING:
+            self._forward_graphs.update(zip(graphs, internals.inner_graphs(forward), strict=True))
+        if op.type.endswith("While"):
+            return self._run_loop(*graphs, inputs=inputs)
+        if op.type.endswith("Call"):
+            return self._run_graph(graphs[0], inputs)
+        choice = int(not inputs[0].array) if op.type.endswith("If") else int(inputs[0].array)
+        return self._run_graph(graphs[choice if 0 <= choice < len(graphs) else -1], inputs[1:])
+
+    def _run_loop(self, condition: Any, body: Any, *, inputs: Sequence[Slot]) -> list[Slot]:
+        outer, state = self._iteration, list(inputs)
+        try:
+            for self._iteration in itertools.count():
+                if not self._run_graph(condition, state)[0].array:
+                    break
+                state = self._run_graph(body, state)
+        finally:
+            self._iteration = outer
+        return state
+
+    def _run_graph(self, graph: Any, inputs: Sequence[Slot]) -> list[Slot]:
+        slots = {tensor.name: slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
+        for op in ancestors(graph.outputs, slots):
+            if op.outputs[0].name not in slots:
+                outputs = self.run(op, [slots[tensor.name] for tensor in op.inputs])
+                slots.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
+        return [slots[tensor.name] for tensor in graph.outputs]
+
+    def _taken_out(self, op: tf.Operation, held: tuple[Value, ...], array: Any) -> Slot:
+        """A result of an operation on lists: another list, one element, or several joined."""
+        if not holds_numbers(array.dtype):
+            return Slot(array, held)
+        taken = self.trace.leaf(array, "constant")
+        held = tuple(value for value in held if value.dtype == taken.dtype)
+        for value in reversed(held):
+            if (value.shape, value.stats) == (taken.shape, taken.stats):
+                return Slot(array, (value,))
+        return self.add_opaque(op, held, [array])[0]
+
+    def _slots(self, op: tf.Operation, record: Record, outputs: Sequence[Any]) -> list[Slot]:
+        self._records[op] = record
+        if self._iteration is not None and record.phase == "forward":
+            record.context = f"in iteration {self._iteration} of the loop"
+        return [Slot(array, (value,)) for array, value in zip(outputs, record.outputs, strict=True)]
+
+    def _place(self, op: tf.Operation, inputs: Sequence[Value]) -> Place:
+        if op not in self._stacks:
+            frames = reversed(list(op.traceback or ()))
+            self._stacks[op] = read_traceback((f.filename, f.lineno, f.name) for f in frames)
+        stack = self._stacks[op]
         if stack.backward:
-            forward = self._records.get(internals.original_op(op))
-            return Place("backward", stack.site, forward=forward)
-        after_gradients = op not in self._differentiated and any(
-            value.producer and value.producer.phase != "forward" for value in inputs
-        )
-        phase = "update" if stack.updating or after_gradients else "forward"
+            return Place("backward", stack.site, None, self._records.get(self._forward_of(op)))
+        phase = "update" if stack.updating else "forward"
         return Place(phase, stack.site, op.name.rpartition("/")[0] or None)
 
-    def _leaf_role(self, op: tf.Operation) -> tuple[str | None, str]:
-        if self._is_fed(op):
-            return "input", op.name
-        if op.type in _VARIABLE_READS or op in self._variables:
-            source = op.inputs[0].op if op.inputs else op
-            return "parameter" if source in self._trainable else "state", source.name
-        if op.type == "Const":
-            # No mask is made of NaN, so such an array is data that was built into the graph.
-            array = self.arrays[op.outputs[0].name]
-            holds_data = array.ndim > 0 and bool((array != array).any())
-            return "input" if holds_data else "constant", op.name
-        if op.type.startswith(("IteratorGetNext", "QueueDequeue")):
-            return "input", op.name
-        return None, ""
-
-    def _is_fed(self, op: tf.Operation) -> bool:
-        return any(tensor.name in self._fed for tensor in op.outputs)
-
-    def _is_visible(self, tensor: tf.Tensor) -> bool:
-        """Tensors in v1 loops and branches cannot be fetched, and one side of a Switch is dead."""
-        op = tensor.op
-        hidden = internals.is_in_while_loop(op) or op.type in ("Switch", "RefSwitch")
-        return holds_numbers(tensor.dtype) and self._graph.is_fetchable(op) and not hidden
+    def _forward_of(self, op: tf.Operation) -> tf.Operation | None:
+        """Within a function, only a derivative's name leads back."""
+        scope = _DERIVATIVE_SCOPE.search(op.name)
+        if scope is None or op.graph not in self._forward_graphs:
+            return internals.original_op(op)
+        try:
+            return self._forward_graphs[op.graph].get_operation_by_name(scope[1])
+        except KeyError:
+            return None
 
 
-def _ancestors(graph: tf.Graph, tensors: list[tf.Tensor], fed: set[str]) -> list[tf.Operation]:
-    """The operations that compute the tensors, in the order of their making."""
-    found: set[tf.Operation] = set()
-    pending = list(tensors)
-    for tensor in pending:
-        if tensor.op not in found and tensor.name not in fed:
-            pending += tensor.op.inputs
-        found.add(tensor.op)
-    return [op for op in graph.get_operations() if op in found]
+def ancestors(tensors: Sequence[tf.Tensor], given: Collection[str]) -> list[tf.Operation]:
+    """The operations that compute the tensors from those named, each after its inputs."""
+    order: list[tf.Operation] = []
+    seen: set[tf.Operation] = set()
+    pending = [(tensor, False) for tensor in reversed(tensors)]
+    while pending:
+        tensor, ready = pending.pop()
+        if ready:
+            order.append(tensor.op)
+        elif tensor.op not in seen:
+            seen.add(tensor.op)
+            inputs = () if tensor.name in given else reversed(tensor.op.inputs)
+            pending += [(tensor, True), *((each, False) for each in inputs)]
+    return order
 
 
-def _tensor_in(graph: tf.Graph, target: Any) -> tf.Tensor:
-    return graph.as_graph_element(target.values if isinstance(target, tf.IndexedSlices) else target)
+def handles_lists(op: tf.Operation) -> bool:
+    return any(tensor.dtype is tf.variant for tensor in (*op.inputs, *op.outputs))
 
 
-def _parts(graph: tf.Graph, key: Any) -> list[tf.Tensor]:
-    return [graph.as_graph_element(each) for each in tf.nest.flatten(key, expand_composites=True)]
+def _compute(op: tf.Operation, arrays: list[Any]) -> list[Any]:
+    if op.type == "VariableShape":
+        return [tf.constant(arrays[0].shape, op.outputs[0].dtype)]
+    if op.type == "ResourceGather":
+        axis = op.get_attr("batch_dims")
+        return [tf.gather(arrays[0], arrays[1], axis=axis, batch_dims=axis)]
+    if op.type.startswith("CheckNumerics"):
+        return arrays
+    return internals.run_op(op.type, arrays, _attributes(op), len(op.outputs))
+
+
+def _numbers(slot: Slot) -> Any:
+    return slot.array if len(slot.values) == 1 else None
+
+
+def _attributes(op: tf.Operation) -> dict[str, Any]:
+    found = {name: op.get_attr(name) for name in op.node_def.attr if not name.startswith("_")}
+    return {
+        name: tf.TensorShape(value) if hasattr(value, "unknown_rank") else value
+        for name, value in found.items()
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
@@ -10,7 +11,13 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops import control_flow_util, custom_gradient, resource_variable_ops
+from tensorflow.python.ops import (
+    control_flow_util,
+    custom_gradient,
+    gen_nn_ops,
+    resource_variable_ops,
+)
+from tensorflow.python.util import tf_stack
 
 # The callback gets (op type, inputs, attributes, outputs, ...) after each operation of its thread.
 add_op_callback = op_callbacks.add_op_callback
@@ -18,6 +25,8 @@ remove_op_callback = op_callbacks.remove_op_callback
 eager_mode = context.eager_mode
 untaped = record.stop_recording
 is_taping = record.could_possibly_record
+# Every public sparse cross-entropy, Keras' too, ends in this module's function of that name.
+nn_kernels = gen_nn_ops
 
 # A tape tells nobody which operation it is differentiating, but the frames of these functions do.
 BACKPROPAGATION = imperative_grad.imperative_grad.__code__
@@ -59,6 +68,10 @@ def as_variable(candidate: Any) -> tf.Variable | None:
     return candidate if is_variable and hasattr(candidate, "name") else None
 
 
+def uses_xla(function: Any) -> bool:
+    return bool(getattr(function, "_jit_compile", False))
+
+
 def tensor_id(tensor: Any) -> int | None:
     """Unlike `id`, never used twice, so the tensor need not be kept. None unless it is eager."""
     return tensor._id if isinstance(tensor, tf.__internal__.EagerTensor) else None
@@ -82,8 +95,24 @@ def run_op(op_type: str, inputs: Iterable[Any], attributes: dict[str, Any], coun
     """Runs an operation on flat inputs, as callbacks and graphs list them. No callback sees it."""
     flat = [part for pair in attributes.items() if pair[1] is not None for part in pair]
     with eager_mode():
-        tensors = [tf.constant(each) for each in inputs]
+        tensors = [tf.convert_to_tensor(each) for each in inputs]
         return execute.quick_execute(op_type, count, tensors, tuple(flat), context.context())
+
+
+def autograph_origins() -> dict[tuple[str, int], tuple[str, int, str]]:
+    """For each (file, line) of running code that AutoGraph generated, its source's."""
+    return tf_stack._source_mapper_stacks[threading.get_ident()][-1].get_effective_source_map()
+
+
+def inner_graphs(op: tf.Operation) -> list[Any]:
+    """A loop's condition and body, a conditional's branches, or the function that a call calls."""
+    if op.type.endswith("While"):
+        return [op._cond_graph, op._body_graph]
+    if op.type.endswith("If"):
+        return [op._true_graph, op._false_graph]
+    if op.type.endswith("Case"):
+        return [getattr(op, f"_branch_graph_{at}") for at in range(len(op.get_attr("branches")))]
+    return [op.graph._get_function(op.get_attr("f").name).graph]
 
 
 def original_op(op: tf.Operation) -> tf.Operation | None:

@@ -41,6 +41,7 @@ _OP_TYPES = {
     "DynamicStitch DynamicPartition Diag DiagPart MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 "
     "MatrixBandPart SpaceToDepth DepthToSpace SpaceToBatchND BatchToSpaceND IdentityN PadV2",
     "sum": "Sum Any All",
+    "prod": "Cumprod",
     "max": "Max Min ArgMax ArgMin",
     "norm": "EuclideanNorm",
     "matmul": "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum SparseTensorDenseMatMul Conv "
@@ -69,6 +70,12 @@ _FAMILIAR = {
     "SelectV2": "where",
     **{each: f"reduce_{each.lower()}" for each in ("Sum", "Mean", "Prod", "Max", "Min")},
 }
+# Functions that TensorFlow builds from several operations, of which the user wrote none.
+_COMPOSITES = frozenset(
+    "norm l2_normalize reduce_std reduce_variance reduce_logsumexp moments logdet global_norm "
+    "clip_by_norm clip_by_global_norm log_poisson_loss sigmoid_cross_entropy_with_logits "
+    "softmax_cross_entropy_with_logits batch_normalization embedding_lookup".split()
+)
 # Arguments that say how to operate. They are no data, and carry no batch axis.
 _SETTINGS = frozenset(
     "shape axis perm begin end strides size reduction_indices dimension dim dims multiples "
@@ -105,7 +112,7 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
         [value_at(position) for position in positions],
         [call.inputs[position] for position in positions],
         call.outputs,
-        name=place.name or _familiar_name(call.op_type),
+        name=place.name or _composite(place) or _familiar_name(call.op_type),
         phase=place.phase,
         site=place.site,
         module=place.module,
@@ -117,6 +124,9 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
             record.remap = _remap(call, positions)
         elif op == "ctc":
             record.finding = _ctc_finding(call)
+        elif (op, record.name) == ("log", "reduce_logsumexp") and record.inputs[0].stats.finite:
+            detail = "every position of a row is masked, so reduce_logsumexp has only -inf to sum"
+            record.finding = Finding("all-masked", detail)
     if call.op_type in _STATEFUL_RANDOM:
         trace.inexact = trace.inexact or "which drew other random numbers"
     return record
@@ -131,6 +141,11 @@ def _neutral_op(call: Call) -> str:
     if call.op_type == "BiasAdd" and channels_first:
         return "other"  # it does not broadcast as NumPy does
     return _NEUTRAL.get(call.op_type, "other")
+
+
+def _composite(place: Place) -> str | None:
+    called = (place.site and place.site.call or "").removesuffix("_v2")
+    return called if called in _COMPOSITES else None
 
 
 @functools.lru_cache(maxsize=2048)

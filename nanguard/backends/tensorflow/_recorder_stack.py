@@ -35,6 +35,7 @@ class Stack:
 def read_stack(frame: FrameType | None) -> Stack:
     stack = Stack()
     entries: list[Entry] = []
+    origins = internals.autograph_origins()
     while frame is not None and not stack.backward:
         code = frame.f_code
         kind = _kind(code.co_filename, code.co_name)
@@ -48,7 +49,8 @@ def read_stack(frame: FrameType | None) -> Stack:
         elif kind == _UPDATE:
             stack.updating = True
         if kind != _WRAPPER:
-            entries.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            place = (code.co_filename, frame.f_lineno or 0)
+            entries.append(origins.get(place) or (*place, code.co_name))
         frame = frame.f_back
     stack.site = site_among(entries)
     return stack
