@@ -20,7 +20,7 @@ setup(
         Extension(
             "nanguard.kernels._cpu",
             sources=[f"{KERNELS}/cpu_{part}.c" for part in ("blocks", "walk", "threads", "module")],
-            depends=[f"{KERNELS}/cpu_scan.h", f"{KERNELS}/cpu_avx2.h"],
+            depends=[f"{KERNELS}/cpu_{part}.h" for part in ("scan", "avx2", "dlpack")],
             optional=True,
         )
     ],

@@ -32,6 +32,9 @@ _FRAMEWORKS = {
     "cupyx": "numpy",
 }
 
+# As a key from `children`: the content takes the name of its container, a mere box around it.
+SAME_NAME = object()
+
 
 class Device(NamedTuple):
     """How a device is scanned, and a function that puts a float32 NumPy array on it."""
@@ -63,6 +66,9 @@ class Arrays(Protocol):
 
     def from_numpy(self, values: np.ndarray, dtype: str) -> Any:
         """The inverse of `to_numpy`. The dtype's name may come from a file, and is checked."""
+
+    def duplicate(self, array: Any) -> Any:
+        """A copy on the same device, or the array itself where nothing can change or delete it."""
 
     def devices(self) -> Iterable[Device]:
         """The devices that the framework can use here."""

@@ -50,14 +50,14 @@ def check(tree: Tree) -> Tree:
 
 def scan_arrays(names: Sequence[str], arrays: Sequence[Any]) -> ScanResult:
     """Scan floating or complex arrays, with one call to each framework's adapter."""
-    samples = dict(zip(map(type, arrays), arrays, strict=True))  # one array of each type
-    by_type = {kind: _require_adapter(sample) for kind, sample in samples.items()}
+    kinds = list(map(type, arrays))
+    by_type = {kind: _require_adapter(arrays[kinds.index(kind)]) for kind in set(kinds)}
     adapters = set(by_type.values())
     if len(adapters) == 1:
         return adapters.pop().scan_tensors(names, arrays)
     rows = [Stats()] * len(arrays)
     for adapter in adapters:
-        places = [index for index, array in enumerate(arrays) if by_type[type(array)] is adapter]
+        places = [index for index, kind in enumerate(kinds) if by_type[kind] is adapter]
         part = adapter.scan_tensors([names[at] for at in places], [arrays[at] for at in places])
         for place, (_, stats) in zip(places, part.items(), strict=True):
             rows[place] = stats

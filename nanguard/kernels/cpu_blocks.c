@@ -1,8 +1,11 @@
-/* Measures one block of contiguous elements, which need not be aligned.
+/* Measures contiguous elements, which need not be aligned, a block at a time.
  *
  * A glance takes the largest magnitude and the plain sum of squares, at the speed of memory. That
  * is the whole answer unless the sum is NaN or Inf, or the values are so small that their squares
- * underflow. Only then is the block read again, from the cache, to count and to rescale. */
+ * underflow. Only then is the block read again, from the cache, to count and to rescale.
+ *
+ * A glance reads four blocks that lie far apart. One sequential stream leaves a core waiting for
+ * memory; four keep more of its prefetchers busy. */
 
 #include "cpu_scan.h"
 
@@ -10,6 +13,7 @@
 #include <math.h>
 #include <string.h>
 
+#define STREAMS 4
 #define LANES 16 /* independent sums, which compilers turn into vector registers */
 #define FLOAT32_INF 0x7f800000
 #define FLOAT32_MAGNITUDE 0x7fffffff
@@ -18,7 +22,8 @@ typedef struct {
     double absmax, squares;
 } Glance;
 
-typedef Glance (*GlanceFunction)(const char *data, size_t count);
+/* Reads STREAMS blocks, `gap` bytes apart, of `count` elements each: a multiple of LANES. */
+typedef Glance (*GlanceFunction)(const char *data, size_t count, size_t gap, int format);
 
 static inline float float_of(int32_t bits) {
     float value;
@@ -40,6 +45,10 @@ static inline double double_at(const char *data, size_t index) {
 
 static inline double larger(double a, double b) { return a > b ? a : b; }
 
+static inline float float_of_bfloat16(uint16_t bits) {
+    return float_of((int32_t)((uint32_t)bits << 16));
+}
+
 /* Without a branch, so that loops over it are vectorised. */
 static inline float float_of_half(uint16_t half) {
     int32_t magnitude = half & 0x7fff, subnormal_bits;
@@ -51,65 +60,63 @@ static inline float float_of_half(uint16_t half) {
     return float_of(bits | (int32_t)((uint32_t)(half & 0x8000) << 16));
 }
 
-static void widen(float *values, const char *data, size_t count, int format) {
+/* The block itself if it is float32; otherwise `spare`, filled with its values. */
+static const char *as_float32(const char *data, size_t count, int format, float *spare) {
+    if (format == FLOAT32) return data;
     for (size_t i = 0; i < count; i++) {
-        uint16_t half;
-        memcpy(&half, data + i * sizeof half, sizeof half);
-        values[i] = format == FLOAT16 ? float_of_half(half) : float_of((int32_t)((uint32_t)half << 16));
+        uint16_t bits;
+        memcpy(&bits, data + i * sizeof bits, sizeof bits);
+        spare[i] = format == FLOAT16 ? float_of_half(bits) : float_of_bfloat16(bits);
     }
+    return (const char *)spare;
 }
 
-/* Portable glances */
-
-static Glance glance_float32(const char *data, size_t count) {
+static void glance_at_float32(Glance *glance, const char *data, size_t count) {
     int32_t top = 0;
     for (size_t i = 0; i < count; i++) {
         int32_t magnitude = bits_at(data, i) & FLOAT32_MAGNITUDE;
         top = magnitude > top ? magnitude : top;
     }
     float lanes[LANES] = {0};
-    size_t i = 0;
-    for (; i + LANES <= count; i += LANES) {
-        float values[LANES];
-        memcpy(values, data + i * sizeof(float), sizeof values);
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += values[lane] * values[lane];
+    for (size_t i = 0; i < count; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) {
+            float value = float_of(bits_at(data, i + lane));
+            lanes[lane] += value * value;
+        }
     }
-    Glance glance = {float_of(top), 0};
-    for (int lane = 0; lane < LANES; lane++) glance.squares += lanes[lane];
-    for (; i < count; i++) {
-        double value = float_of(bits_at(data, i));
-        glance.squares += value * value;
+    glance->absmax = larger(float_of(top), glance->absmax);
+    for (int lane = 0; lane < LANES; lane++) glance->squares += lanes[lane];
+}
+
+static void glance_at_float64(Glance *glance, const char *data, size_t count) {
+    double tops[LANES] = {0}, lanes[LANES] = {0};
+    for (size_t i = 0; i < count; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) {
+            double value = double_at(data, i + lane);
+            tops[lane] = larger(fabs(value), tops[lane]);
+            lanes[lane] += value * value;
+        }
     }
-    return glance;
+    for (int lane = 0; lane < LANES; lane++) {
+        glance->absmax = larger(tops[lane], glance->absmax);
+        glance->squares += lanes[lane];
+    }
 }
 
-static Glance glance_float16(const char *data, size_t count) {
-    float values[BLOCK];
-    if (!count) return (Glance){0, 0};
-    widen(values, data, count, FLOAT16);
-    return glance_float32((const char *)values, count);
-}
-
-static Glance glance_bfloat16(const char *data, size_t count) {
-    float values[BLOCK];
-    if (!count) return (Glance){0, 0};
-    widen(values, data, count, BFLOAT16);
-    return glance_float32((const char *)values, count);
-}
-
-static Glance glance_float64(const char *data, size_t count) {
+/* The maximum may drop a NaN, but the sum keeps it. */
+static Glance portable_glance(const char *data, size_t count, size_t gap, int format) {
     Glance glance = {0, 0};
-    for (size_t i = 0; i < count; i++) {
-        double value = double_at(data, i);
-        glance.absmax = larger(fabs(value), glance.absmax);
-        glance.squares += value * value;
+    float values[BLOCK];
+    for (int stream = 0; stream < STREAMS; stream++, data += gap) {
+        if (format == FLOAT64)
+            glance_at_float64(&glance, data, count);
+        else
+            glance_at_float32(&glance, as_float32(data, count, format, values), count);
     }
     return glance;
 }
 
-static const GlanceFunction portable_glances[] = {
-    NULL, glance_float16, glance_bfloat16, glance_float32, glance_float64};
-static const GlanceFunction *glances = portable_glances;
+static GlanceFunction glance_at = portable_glance;
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include "cpu_avx2.h"
@@ -118,12 +125,12 @@ static const GlanceFunction *glances = portable_glances;
 const char *choose_instructions(int allow_vector) {
 #ifdef AVX2
     if (allow_vector && has_avx2()) {
-        glances = avx2_glances;
+        glance_at = avx2_glance;
         return "AVX2";
     }
 #endif
     (void)allow_vector;
-    glances = portable_glances;
+    glance_at = portable_glance;
     return "portable";
 }
 
@@ -170,21 +177,31 @@ static void add_float64_carefully(Sums *sums, const char *data, size_t count) {
     add_sums(sums, &block, 1);
 }
 
-void add_block(Sums *sums, const char *data, size_t count, int format) {
-    Glance glance = glances[format](data, count);
-    double smallest_safe = format == FLOAT64 ? 0x1p-450 : 0x1p-45;
-    if (glance.squares < 0x1p900 && (glance.absmax >= smallest_safe || glance.absmax == 0)) {
-        sums->absmax = larger(glance.absmax, sums->absmax);
-        sums->squares += glance.squares;
-    } else if (format == FLOAT64) {
+static void add_carefully(Sums *sums, const char *data, size_t count, int format) {
+    float values[BLOCK];
+    if (format == FLOAT64)
         add_float64_carefully(sums, data, count);
-    } else if (format == FLOAT32) {
-        add_float32_carefully(sums, data, count);
-    } else {
-        float values[BLOCK];
-        widen(values, data, count, format);
-        add_float32_carefully(sums, (const char *)values, count);
+    else
+        add_float32_carefully(sums, as_float32(data, count, format, values), count);
+}
+
+void add_contiguous(Sums *sums, const char *data, size_t count, int format) {
+    size_t size = item_size(format), length = count / (STREAMS * LANES) * LANES, gap = length * size;
+    double smallest_safe = format == FLOAT64 ? 0x1p-450 : 0x1p-45;
+    for (size_t done = 0; done < length; done += BLOCK) {
+        const char *block = data + done * size;
+        size_t taken = length - done < BLOCK ? length - done : BLOCK;
+        Glance glance = glance_at(block, taken, gap, format);
+        if (glance.squares < 0x1p900 && (glance.absmax >= smallest_safe || glance.absmax == 0)) {
+            sums->absmax = larger(glance.absmax, sums->absmax);
+            sums->squares += glance.squares;
+        } else {
+            for (int stream = 0; stream < STREAMS; stream++)
+                add_carefully(sums, block + stream * gap, taken, format);
+        }
     }
+    if (count > STREAMS * length)
+        add_carefully(sums, data + STREAMS * gap, count - STREAMS * length, format);
 }
 
 void add_sums(Sums *sums, const Sums *part, int64_t times) {
@@ -202,5 +219,6 @@ Figures figures_of(const Sums *sums) {
     if (sums->tiny_squares != 0) norm = hypot(norm, sqrt(sums->tiny_squares) * 0x1p-600);
     if (sums->huge_squares != 0) norm = hypot(norm, sqrt(sums->huge_squares) * 0x1p600);
     /* Rounding in float32 must not put a norm below its largest element. */
-    return (Figures){sums->nan, sums->posinf, sums->neginf, sums->absmax, larger(norm, sums->absmax)};
+    norm = larger(norm, sums->absmax);
+    return (Figures){sums->nan, sums->posinf, sums->neginf, sums->absmax, norm};
 }

@@ -1,16 +1,16 @@
 /* The module nanguard.kernels._cpu, documented in _cpu.pyi. It finds each array's memory through
- * the buffer protocol or a tensor's Python methods, so it is built against no framework. */
+ * the buffer protocol, DLPack or a tensor's Python methods, so it is built against no framework. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "cpu_dlpack.h"
 #include "cpu_scan.h"
 
-/* Each reader returns 1 if it described the array, and 0, perhaps with an error set, if not. */
-
-enum { DTYPE, IS_CPU, IS_NEG, IS_CONTIGUOUS, DATA_PTR, NUMEL, SHAPE, STRIDE, NAME_COUNT };
+enum { DTYPE, IS_CPU, IS_NEG, DATA_PTR, STORAGE_OFFSET, SHAPE, STRIDE, EXCHANGE, NAME_COUNT };
 static const char *const spellings[NAME_COUNT] = {
-    "dtype", "is_cpu", "is_neg", "is_contiguous", "data_ptr", "numel", "shape", "stride"};
+    "dtype", "is_cpu", "is_neg", "data_ptr", "storage_offset", "shape", "stride",
+    "__dlpack_c_exchange_api__"};
 static PyObject *names[NAME_COUNT];
 
 /* What must stay alive while an array is read without the GIL. */
@@ -38,6 +38,8 @@ static int to_integer(PyObject *result, int64_t *value) {
     Py_DECREF(result);
     return *value != -1 || !PyErr_Occurred();
 }
+
+/* Each reader returns 1 if it did its part, and 0, perhaps with an error set, if it could not. */
 
 static int read_format(PyObject *object, PyObject *formats, Array *array, Hold *hold) {
     PyObject *dtype = get(object, DTYPE);
@@ -68,38 +70,76 @@ static int read_buffer(PyObject *object, Array *array, Hold *hold) {
     return set_layout(array, dims, buffer->ndim) == 0;
 }
 
-static int read_tensor_strides(PyObject *tensor, Array *array) {
+static int read_by_dlpack(PyObject *tensor, DescribeTensor describe, Array *array) {
+    DLTensor found;
+    if (describe(tensor, &found) != 0 || found.device_type != DLPACK_CPU) return 0;
+    int size = item_size(array->format);
+    if (found.bits * found.lanes != 8 * size || found.ndim > MAX_DIMS) return 0;
+    Dim dims[MAX_DIMS];
+    for (int i = 0; i < found.ndim; i++) dims[i] = (Dim){found.shape[i], found.strides[i] * size};
+    array->data = (const char *)((uintptr_t)found.data + found.byte_offset);
+    return set_layout(array, dims, found.ndim) == 0;
+}
+
+/* For versions of torch without DLPack's exchange table. It takes a few times as long. */
+static int read_by_methods(PyObject *tensor, Array *array) {
+    int64_t address;
+    if (!is_same(get(tensor, IS_CPU), Py_True) || !to_integer(call(tensor, DATA_PTR), &address))
+        return 0;
+    array->data = (const char *)(uintptr_t)address;
     PyObject *shape = get(tensor, SHAPE), *strides = shape ? call(tensor, STRIDE) : NULL;
     Py_ssize_t ndim = strides ? PySequence_Size(strides) : -1;
-    Dim dims[MAX_DIMS] = {{0}};
+    Dim dims[MAX_DIMS];
     int known = 0 <= ndim && ndim <= MAX_DIMS;
     for (int i = 0; known && i < ndim; i++) {
-        known = to_integer(PySequence_GetItem(shape, i), &dims[i].size) &&
-                to_integer(PySequence_GetItem(strides, i), &dims[i].stride);
-        dims[i].stride *= item_size(array->format);
+        int64_t size = 0, stride = 0;
+        known = to_integer(PySequence_GetItem(shape, i), &size) &&
+                to_integer(PySequence_GetItem(strides, i), &stride);
+        dims[i] = (Dim){size, stride * item_size(array->format)};
     }
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     return known && set_layout(array, dims, (int)ndim) == 0;
 }
 
-static int read_tensor(PyObject *tensor, Array *array) {
-    int64_t address;
-    if (!is_same(get(tensor, IS_CPU), Py_True) || !is_same(call(tensor, IS_NEG), Py_False) ||
-        !to_integer(call(tensor, DATA_PTR), &address))
-        return 0;
-    array->data = (const char *)(uintptr_t)address;
-    array->repeats = 1;
-    int known = is_same(call(tensor, IS_CONTIGUOUS), Py_True)
-                    ? to_integer(call(tensor, NUMEL), &array->count)
-                    : !PyErr_Occurred() && read_tensor_strides(tensor, array);
-    return known && (address != 0 || array->count == 0); /* a storage can be freed or absent */
+static DescribeTensor dlpack_function_of(PyTypeObject *type) {
+    PyObject *capsule = get((PyObject *)type, EXCHANGE);
+    const DLPackExchange *table = capsule ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
+    Py_XDECREF(capsule); /* the table itself lives as long as the process */
+    PyErr_Clear();
+    return table && table->major_version == DLPACK_MAJOR_VERSION ? table->describe : NULL;
 }
 
-static int read_array(PyObject *object, PyObject *types, PyObject *formats, Array *array, Hold *hold) {
-    if (PySequence_Contains(types, (PyObject *)Py_TYPE(object)) != 1) return 0;
-    if (!read_format(object, formats, array, hold)) return 0;
-    return PyObject_CheckBuffer(object) ? read_buffer(object, array, hold) : read_tensor(object, array);
+static int read_tensor(PyObject *tensor, DescribeTensor describe, Array *array) {
+    if (!is_same(call(tensor, IS_NEG), Py_False)) return 0; /* negated, but not yet in memory */
+    int known = describe ? read_by_dlpack(tensor, describe, array) : read_by_methods(tensor, array);
+    int64_t offset;
+    if (!known || !to_integer(call(tensor, STORAGE_OFFSET), &offset)) return 0;
+    /* A storage can be absent, or freed as FSDP frees them. Its views then count from NULL. */
+    uintptr_t storage = (uintptr_t)array->data - (uintptr_t)offset * item_size(array->format);
+    return array->count == 0 || (array->data && storage);
+}
+
+/* Returns how many objects were read before one could not be. */
+static Py_ssize_t read_arrays(PyObject *objects, PyObject *types, PyObject *formats, Array *arrays,
+                              Hold *holds) {
+    PyTypeObject *type = NULL;
+    DescribeTensor describe = NULL;
+    Py_ssize_t i = 0;
+    for (; i < PyTuple_GET_SIZE(objects); i++) {
+        PyObject *object = PyTuple_GET_ITEM(objects, i);
+        int is_buffer = PyObject_CheckBuffer(object);
+        if (Py_TYPE(object) != type) {
+            type = Py_TYPE(object);
+            if (PySequence_Contains(types, (PyObject *)type) != 1) break;
+            describe = is_buffer ? NULL : dlpack_function_of(type);
+        }
+        if (!read_format(object, formats, &arrays[i], &holds[i])) break;
+        if (!(is_buffer ? read_buffer(object, &arrays[i], &holds[i])
+                        : read_tensor(object, describe, &arrays[i])))
+            break;
+    }
+    return i;
 }
 
 /* An array that cannot be read is the caller's to convert, but Ctrl-C must not be swallowed. */
@@ -129,16 +169,14 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *objects = PySequence_Tuple(sequence); /* another thread could change a list */
     if (!objects) return NULL;
 
-    Py_ssize_t count = PyTuple_GET_SIZE(objects), read = 0;
+    Py_ssize_t count = PyTuple_GET_SIZE(objects);
     Array *arrays = PyMem_Calloc(count, sizeof(Array));
     Hold *holds = PyMem_Calloc(count, sizeof(Hold));
     PyObject *result;
     if (!arrays || !holds) {
         result = PyErr_NoMemory();
     } else {
-        while (read < count &&
-               read_array(PyTuple_GET_ITEM(objects, read), types, formats, &arrays[read], &holds[read]))
-            read++;
+        Py_ssize_t read = read_arrays(objects, types, formats, arrays, holds);
         result = read == count ? scan_described(arrays, count, max_threads) : decline();
         for (Py_ssize_t i = 0; i < count && i <= read; i++) {
             free(arrays[i].dims);
@@ -163,7 +201,11 @@ static PyMethodDef methods[] = {
 };
 
 static struct PyModuleDef definition = {
-    .m_base = PyModuleDef_HEAD_INIT, .m_name = "nanguard.kernels._cpu", .m_size = -1, .m_methods = methods};
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "nanguard.kernels._cpu",
+    .m_size = -1,
+    .m_methods = methods,
+};
 
 PyMODINIT_FUNC PyInit__cpu(void) {
     for (int i = 0; i < NAME_COUNT; i++)

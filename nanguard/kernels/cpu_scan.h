@@ -1,4 +1,4 @@
-/* The CPU scan. cpu_blocks.c measures a block of numbers, cpu_walk.c cuts arrays into blocks,
+/* The CPU scan. cpu_blocks.c measures contiguous numbers, cpu_walk.c finds them in an array,
  * cpu_threads.c shares the arrays out, and cpu_module.c takes them from Python. */
 
 #ifndef NANGUARD_CPU_SCAN_H
@@ -14,8 +14,8 @@
 /* The same numbers as in formats.py. BY_TABLE is a one-byte type. */
 enum { BY_TABLE = 0, FLOAT16 = 1, BFLOAT16 = 2, FLOAT32 = 3, FLOAT64 = 4, SWAPPED = 8 };
 
-/* Elements in a block: few enough that a second look finds them in the first-level cache, and
- * that the rounding of their float32 sums stays far below the promised 1e-4. */
+/* Elements in a block: few enough that a second look finds them in the cache, and that the
+ * rounding of their float32 sums stays far below the promised 1e-4. */
 #define BLOCK 4096
 #define MAX_DIMS 64
 
@@ -52,7 +52,7 @@ static inline int item_size(int format) {
 
 /* cpu_blocks.c */
 const char *choose_instructions(int allow_vector);
-void add_block(Sums *sums, const char *data, size_t count, int format);
+void add_contiguous(Sums *sums, const char *data, size_t count, int format);
 void add_sums(Sums *sums, const Sums *part, int64_t times);
 Figures figures_of(const Sums *sums);
 

@@ -1,4 +1,4 @@
-/* Cuts an array of any layout into blocks. Long contiguous runs are measured where they lie; all
+/* Walks an array of any layout. Long contiguous runs are measured where they lie; all
  * else is gathered, a block at a time, on the stack. */
 
 #include "cpu_scan.h"
@@ -95,16 +95,17 @@ void add_range(Sums *sums, const Array *array, int64_t begin, int64_t end) {
     char block[BLOCK * sizeof(double)];
     int64_t gathered = 0;
     while (begin < end) {
-        int64_t run = smaller(smaller(dims[0].size - index[0], end - begin), BLOCK - gathered);
+        int64_t run = smaller(dims[0].size - index[0], end - begin);
+        if (!in_place) run = smaller(run, BLOCK - gathered);
         begin += run;
         if (in_place) {
-            add_block(sums, array->data + offset, (size_t)run, format);
+            add_contiguous(sums, array->data + offset, (size_t)run, format);
         } else {
             gather(block + gathered * item_size(format), array->data + offset, dims[0].stride, run,
                    array);
             gathered += run;
             if (gathered == BLOCK || begin == end) {
-                add_block(sums, block, (size_t)gathered, format);
+                add_contiguous(sums, block, (size_t)gathered, format);
                 gathered = 0;
             }
         }

@@ -35,29 +35,34 @@ class Framework(NamedTuple):
 
 
 class Kernel:
-    """The scan kernel on one GPU. `launch` takes the stream, the grid size and two addresses."""
+    """The scan kernel on one GPU. `enqueue` takes the stream, the grid size and two addresses."""
 
     def __init__(
         self,
         framework: Framework,
         index: int,
         compute_units: int,
-        launch: Callable[[int, int, int, int], None],
+        enqueue: Callable[[int, int, int, int], None],
     ) -> None:
         self._framework = framework
         self._index = index
         self._compute_units = compute_units
-        self._launch = launch
+        self._enqueue = enqueue
 
-    def scan(self, views: Sequence[device.View]) -> list[Figures]:
-        """One launch for all the arrays, and one transfer back."""
+    def launch(self, views: Sequence[device.View]) -> tuple[device.Plan, Any]:
+        """One launch for all the arrays. The results stay on the GPU, for the plan to read."""
         framework, plan = self._framework, device.Plan(views, self._compute_units)
         with framework.select(self._index):
             table = framework.upload(plan.table)
             results = framework.empty(plan.tasks * device.RESULT_FIELDS)
             addresses = framework.address(table), framework.address(results)
-            self._launch(framework.stream(), plan.tasks, *addresses)
-            return plan.figures(framework.download(results))
+            self._enqueue(framework.stream(), plan.tasks, *addresses)
+        return plan, results
+
+    def scan(self, views: Sequence[device.View]) -> list[Figures]:
+        plan, results = self.launch(views)
+        with self._framework.select(self._index):
+            return plan.figures(self._framework.download(results))
 
     def scan_patterns(self, cases: Sequence[Pattern]) -> list[Figures]:
         with self._framework.select(self._index):
@@ -111,7 +116,7 @@ def _build(framework: Framework, index: int) -> Kernel:
         gpu.set_current()
         function = compile_for(f"sm_{gpu.arch}").get_kernel(device.KERNEL_NAME)
 
-    def launch(stream: int, tasks: int, table: int, results: int) -> None:
+    def enqueue(stream: int, tasks: int, table: int, results: int) -> None:
         gpu.set_current()  # A new thread has no context until it makes one current.
         core.launch(
             core.Stream.from_handle(stream) if stream else core.LEGACY_DEFAULT_STREAM,
@@ -120,4 +125,4 @@ def _build(framework: Framework, index: int) -> Kernel:
             *(np.uint64(table), np.uint64(results), np.int64(0)),
         )
 
-    return Kernel(framework, index, gpu.properties.multiprocessor_count, launch)
+    return Kernel(framework, index, gpu.properties.multiprocessor_count, enqueue)

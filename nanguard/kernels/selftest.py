@@ -36,9 +36,11 @@ class ScanPath(NamedTuple):
     failure: str | None = None
 
 
-def verify(scan_patterns: Callable[[list[Pattern]], Sequence[Figures]]) -> None:
+def verify(
+    scan_patterns: Callable[[list[Pattern]], Sequence[Figures]], cases: list[Pattern] | None = None
+) -> None:
     """Raise ArithmeticError if a kernel gets any pattern wrong."""
-    cases = patterns()
+    cases = cases or patterns()
     for case, found in zip(cases, scan_patterns(cases), strict=True):
         exact = tuple(found[:4]) == case.expected[:4]
         if not exact or not math.isclose(found[4], case.expected[4], rel_tol=1e-4):

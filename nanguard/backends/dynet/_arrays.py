@@ -8,7 +8,7 @@ from typing import Any
 import _dynet  # Importing `dynet` would initialise the library, ahead of the user's settings.
 import numpy as np
 
-from nanguard.core.frameworks import Device
+from nanguard.core.frameworks import SAME_NAME, Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import cpu
 
@@ -25,7 +25,7 @@ def is_inexact(array: Any) -> bool:
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, _dynet.Tensor):
-        return [("", node.as_numpy())]
+        return [(SAME_NAME, node.as_numpy())]
     if hasattr(node, "param_collection"):  # the RNN and softmax builders
         node = node.param_collection()
     if not isinstance(node, _dynet.ParameterCollection):
@@ -51,7 +51,9 @@ def from_numpy(values: np.ndarray, dtype: str) -> _dynet.Expression:
     return _dynet.inputTensor(values)
 
 
-def devices() -> Iterator[Device]:
-    import dynet  # noqa: F401  (it initialises the library, without which there is no device)
+def duplicate(array: Any) -> Any:
+    return array  # An expression is constant, and a parameter exists only in its collection.
 
+
+def devices() -> Iterator[Device]:
     yield Device(cpu.scan_path(), _dynet.inputTensor)

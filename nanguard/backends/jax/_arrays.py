@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.core.frameworks import Device
+from nanguard.core.frameworks import SAME_NAME, Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import array_ops, cpu
 from nanguard.kernels.figures import Figures, combine, unpack
@@ -36,7 +36,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     found, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(root, True))
     keys = [".".join(map(_key_name, path)) for path, _ in found]
     if keys in (["value"], ["raw_value"]) and type(node).__module__.startswith("flax."):
-        keys = [""]  # A box around one array, such as an NNX variable, is named as that array.
+        return [(SAME_NAME, found[0][1])]  # an NNX variable, or a box of partitioning metadata
     return zip(keys, (child for _, child in found), strict=True)
 
 
@@ -79,6 +79,10 @@ def from_numpy(values: np.ndarray, dtype: str) -> jax.Array:
     if dtype in _KEY_IMPLEMENTATIONS:
         return jax.random.wrap_key_data(values, impl=_KEY_IMPLEMENTATIONS[dtype])
     return jnp.asarray(values, dtype=np.dtype(dtype))
+
+
+def duplicate(array: jax.Array) -> jax.Array:
+    return jax.tree_util.tree_map(jnp.copy, array)  # Donation can delete the original.
 
 
 def devices() -> Iterator[Device]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -87,7 +88,7 @@ def devices() -> Iterator[Device]:
 def duplicate(array: Any) -> Any:
     """A copy on the array's own device, to pass to `overwrite` later."""
     module = _device_module(type(array))
-    return module.duplicate(array) if module and not _is_sparse(array) else array.copy()
+    return module.duplicate(array) if module else copy.deepcopy(array)
 
 
 def overwrite(array: Any, source: Any) -> None:

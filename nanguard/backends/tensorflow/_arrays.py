@@ -94,6 +94,13 @@ def from_numpy(values: np.ndarray, dtype: str) -> tf.Tensor:
     return tf.constant(values if known == tf.string else values.astype(known.as_numpy_dtype))
 
 
+def duplicate(array: Any) -> Any:
+    if not isinstance(array, tf.Variable):
+        return array
+    with tf.device(array.device):
+        return tf.Variable(array, trainable=array.trainable)
+
+
 def devices() -> Iterator[Device]:
     def upload(place: str, values: np.ndarray) -> tf.Tensor:
         with tf.device(place):

@@ -1,10 +1,15 @@
-"""Scans real, strided tensors that the CPU kernel cannot read: on other devices, or subclasses."""
+"""Reduces real, strided tensors that the CPU kernel cannot read: on other devices, or subclasses.
+
+Launching never waits for the device; `download` is the one place that does.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
+import numpy as np
 import torch
 
 from nanguard.kernels import array_ops, cuda, device, formats
@@ -27,84 +32,112 @@ CUDA = cuda.Framework(
 _SAFE_ABSMAX = {torch.float32: (2.0**-45, 2.0**45), torch.float64: (2.0**-450, 2.0**450)}
 
 
-def scan(tensors: Sequence[torch.Tensor]) -> list[Figures]:
-    """The figures of each tensor, for one host sync if all are healthy."""
-    return _scan_by_cuda_kernel(tensors) or scan_by_operations(tensors)
+class Reduction(Protocol):
+    """Work in flight on one device, for the tensors at `places` in a scan."""
+
+    places: list[int]
+    numbers: torch.Tensor  # one-dimensional, to be downloaded
+
+    def norm(self) -> torch.Tensor:
+        """The total of the finite norms, on the device."""
+
+    def read(self, numbers: list[float]) -> list[tuple[Figures, bool]]:
+        """Each tensor's figures, and whether they are exact."""
 
 
-def scan_by_operations(tensors: Sequence[torch.Tensor]) -> list[Figures]:
-    """Two fused norms settle healthy tensors. The others are counted, for a second host sync.
+def launch(tensors: Mapping[int, torch.Tensor]) -> list[Reduction]:
+    """Start reducing tensors that are not empty, a few launches for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype, bool], dict[int, torch.Tensor]] = {}
+    for place, tensor in tensors.items():
+        key = tensor.device, tensor.dtype, type(tensor) in PLAIN_TYPES
+        groups.setdefault(key, {})[place] = tensor
+    reductions: list[Reduction] = []
+    for (where, dtype, is_plain), group in groups.items():
+        readable = where.type == "cuda" and is_plain and dtype in CODES
+        kernel = cuda.trusted_kernel(CUDA, where.index) if readable else None
+        reductions.append(ByKernel(group, kernel) if kernel else ByNorms(group))
+    return reductions
 
-    Counting takes a dozen launches for each tensor, which a healthy step cannot afford.
+
+class ByKernel:
+    """Exact figures from the CUDA kernel."""
+
+    def __init__(self, tensors: Mapping[int, torch.Tensor], kernel: cuda.Kernel) -> None:
+        self.places = list(tensors)
+        self._plan, results = kernel.launch([_view_of(each) for each in tensors.values()])
+        self.numbers = results.double()  # to share a transfer with other floats
+
+    def norm(self) -> torch.Tensor:
+        squares, exponents = self.numbers.view(-1, device.RESULT_FIELDS)[:, -2:].unbind(1)
+        largest = exponents.max()
+        total = (squares * torch.exp2(exponents - largest)).sum()
+        return total.sqrt() * torch.exp2(largest / 2)
+
+    def read(self, numbers: list[float]) -> list[tuple[Figures, bool]]:
+        return [(row, True) for row in self._plan.figures(np.array(numbers, np.int64))]
+
+
+class ByNorms:
+    """Two fused norms, which settle a healthy tensor and show that a bad one is bad.
+
+    Counting takes twenty launches and ten passes for each tensor, which a healthy step cannot
+    afford. So a bad tensor reads as one NaN or one +Inf, until `count` is given it.
     """
-    rows = _glance(tensors)
-    unsettled = [index for index in range(len(tensors)) if index not in rows]
-    counted = array_ops.scan([tensors[index] for index in unsettled], _reduce_piece, _download)
-    rows.update(zip(unsettled, counted, strict=True))
-    return [rows[index] for index in range(len(tensors))]
+
+    def __init__(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        self.places = list(tensors)
+        # bfloat16 holds any float8 exactly.
+        group = [each if each.dtype in CODES else each.bfloat16() for each in tensors.values()]
+        wide = widest_dtype(group[0].device)
+        # The public `get_total_norm` gives only the total, and sums in the tensors' own dtype.
+        absmax = torch.stack(torch._foreach_norm(group, math.inf))
+        norms = torch.stack(torch._foreach_norm(group, 2, dtype=wide))
+        self.numbers = torch.stack([absmax.to(wide), norms], dim=1).flatten()
+
+    def norm(self) -> torch.Tensor:
+        absmax, norms = self.numbers.view(-1, 2).unbind(1)
+        usable = torch.where(norms.isfinite(), norms, absmax.nan_to_num(0, 0))
+        largest = usable.max().clamp(min=torch.finfo(usable.dtype).tiny)
+        return torch.linalg.vector_norm(usable / largest) * largest
+
+    def read(self, numbers: list[float]) -> list[tuple[Figures, bool]]:
+        return [self._read_one(*numbers[at : at + 2]) for at in range(0, len(numbers), 2)]
+
+    def _read_one(self, absmax: float, norm: float) -> tuple[Figures, bool]:
+        if math.isnan(norm):
+            return (1, 0, 0, 0.0, 0.0), False
+        if math.isinf(absmax):
+            return (0, 1, 0, 0.0, 0.0), False
+        lowest, highest = _SAFE_ABSMAX[self.numbers.dtype]
+        is_exact = math.isfinite(norm) and (absmax == 0 or lowest < absmax < highest)
+        return (0, 0, 0, absmax, max(norm, absmax)), is_exact
 
 
-def _scan_by_cuda_kernel(tensors: Sequence[torch.Tensor]) -> list[Figures] | None:
-    place = tensors[0].device
-    if place.type != "cuda" or not all(_kernel_reads(each, place) for each in tensors):
-        return None
-    kernel = cuda.trusted_kernel(CUDA, place.index)
-    return kernel.scan([view_of(each) for each in tensors]) if kernel else None
+def count(tensors: Sequence[torch.Tensor]) -> list[Figures]:
+    """Exact figures by torch's ordinary operations, for one host sync."""
+    return array_ops.scan(tensors, _reduce_piece, download)
 
 
-def _kernel_reads(tensor: torch.Tensor, place: torch.device) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.dtype in CODES and tensor.device == place
+def download(vectors: Sequence[torch.Tensor]) -> list[list[float]]:
+    """The values of one-dimensional tensors, for one host sync on each device."""
+    lists: dict[int, list[float]] = {}
+    for where in dict.fromkeys(vector.device for vector in vectors):
+        here = {at: vector for at, vector in enumerate(vectors) if vector.device == where}
+        values = iter(torch.cat([each.to(widest_dtype(where)) for each in here.values()]).tolist())
+        lists.update({at: [next(values) for _ in range(len(each))] for at, each in here.items()})
+    return [lists[at] for at in range(len(vectors))]
 
 
-def view_of(tensor: torch.Tensor) -> device.View:
+def widest_dtype(where: torch.device) -> torch.dtype:
+    return torch.float64 if where.type in ("cpu", "cuda") else torch.float32
+
+
+def _view_of(tensor: torch.Tensor) -> device.View:
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     return device.View(CODES[tensor.dtype], tensor.data_ptr(), tensor.shape, strides)
-
-
-def _glance(tensors: Sequence[torch.Tensor]) -> dict[int, Figures]:
-    """The figures of those tensors, by index, that their two norms show to be ordinary."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor.numel():
-            groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    norms = [_two_norms([tensors[index] for index in group]) for group in groups.values()]
-    order = [index for group in groups.values() for index in group]
-    rows: dict[int, Figures] = {}
-    for index, (absmax, norm) in zip(order, _download_blocks(norms) if norms else [], strict=True):
-        lowest, highest = _SAFE_ABSMAX[_widest_dtype(tensors[index].device)]
-        if math.isfinite(norm) and (absmax == 0 or lowest < absmax < highest):
-            rows[index] = (0, 0, 0, absmax, norm)
-    return rows
-
-
-def _two_norms(group: list[torch.Tensor]) -> torch.Tensor:
-    """A row of absmax and L2 norm for each tensor of one device and dtype."""
-    if group[0].dtype not in CODES:
-        group = [tensor.to(torch.bfloat16) for tensor in group]  # It holds any float8 exactly.
-    wide = _widest_dtype(group[0].device)
-    # The public `get_total_norm` gives only the total, and sums in the tensors' own dtype.
-    absmax = torch.stack(torch._foreach_norm(group, math.inf))
-    norm = torch.stack(torch._foreach_norm(group, 2, dtype=wide))
-    return torch.stack([absmax.to(wide), norm], dim=1)
-
-
-def _widest_dtype(place: torch.device) -> torch.dtype:
-    return torch.float64 if place.type in ("cpu", "cuda") else torch.float32
 
 
 def _reduce_piece(piece: torch.Tensor) -> torch.Tensor:
     is_float64 = piece.dtype == torch.float64
     with piece.device:  # or `asarray` would move the counts to the user's default device
         return array_ops.reduce_piece(torch, piece if is_float64 else piece.float(), is_float64)
-
-
-def _download(rows: list[torch.Tensor]) -> list[list[float]]:
-    return _download_blocks([row[None] for row in rows])
-
-
-def _download_blocks(blocks: list[torch.Tensor]) -> list[list[float]]:
-    """The one host sync. Blocks on other GPUs are gathered on the first."""
-    first = blocks[0].device
-    if any(block.device.type != first.type for block in blocks):
-        return [row for block in blocks for row in block.tolist()]
-    return torch.cat([block.to(first) for block in blocks]).tolist()
