@@ -11,9 +11,10 @@ from nanguard.checkpoints.tensors import Tensor
 _TRAINED = re.compile(
     r"weight|kernel|embedding|gamma|beta|exp_avg|momentum|running_|moving_|gradient|^(w|mu|nu)\d*$"
 )
-# Running extremes, which start at infinity: the best score so far, a quantisation observer's range.
+# What starts at infinity: the best score so far, a quantisation observer's range, L-BFGS's records.
 _EXTREME = re.compile(
-    r"best(_\w+)?$|best_k_models|kth_value|(^|\.)(min|max)_vals?$|(decrease|curvature)_error"
+    r"best(_\w+)?$|best_k_models|kth_value|(^|\.)(min|max)_vals?$"
+    r"|(decrease|curvature)_error$|opt_state[.\d]*value$"
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from nanguard.checkpoints.errors import UnreadableError, require
 from nanguard.core.scan import measure
 from nanguard.core.stats import Stats
 from nanguard.kernels import cpu, figures, formats
+
+ByteOrder = Literal["<", ">", "=", "|"]
 
 _SMALL_INTEGERS = ("int1", "int2", "int4", "uint1", "uint2", "uint4", "bits8", "float4_e2m1fn_x2")
 
@@ -22,7 +24,7 @@ class Element(NamedTuple):
     dtype: np.dtype
 
     @classmethod
-    def named(cls, name: str, byteorder: str = "<") -> Element:
+    def named(cls, name: str, byteorder: ByteOrder = "<") -> Element:
         if name == "bfloat16":
             return cls(name, np.dtype("u2").newbyteorder(byteorder))
         if name in _SMALL_INTEGERS:

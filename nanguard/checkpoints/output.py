@@ -39,7 +39,8 @@ def describe(verdict: Verdict) -> list[str]:
     heading = f"{_LABELS[verdict.status]:<10}  {verdict.path}"
     if verdict.status != UNREADABLE:
         share = f"{len(verdict.bad)} of " if verdict.bad else ""
-        heading += f"  ({verdict.format}, {share}{_plural(verdict.tensors, 'tensor')})"
+        held = _plural(verdict.tensors, "tensor") if verdict.tensors else "no floating-point tensor"
+        heading += f"  ({verdict.format}, {share}{held})"
     else:
         heading += f": {details.pop(0)}"
     return [heading, *(f"{'':14}{detail}" for detail in details)]
@@ -50,7 +51,7 @@ def summarise(verdicts: Sequence[Verdict], passed_over: Sequence[Path]) -> list[
     tally = [f"{counts[key]} {label.lower()}" for key, label in _LABELS.items() if counts[key]]
     lines = ["", f"{_plural(len(verdicts), 'checkpoint')}: {', '.join(tally)}"]
     if passed_over:
-        names = _shortened([path.name for path in passed_over], _MOST_OTHERS)
+        names = _shortened(sorted({path.name for path in passed_over}), _MOST_OTHERS)
         lines.append(f"passed over, as not checkpoints: {', '.join(names)}")
     return [*lines, f"last clean: {last_clean(verdicts) or 'none'}"]
 

@@ -39,7 +39,7 @@ class Progress:
         if monotonic() < self._due:
             return
         self._due = monotonic() + (_WAIT_ON_TERMINAL if self._on_terminal else _WAIT_IN_LOG)
-        text = f"scanning {self._number} of {self._total}, {tensors} tensors read: {self._name}"
+        text = f"scanning {self._number} of {self._total}, at tensor {tensors + 1}: {self._name}"
         if self._on_terminal:
             self._redraw(text[: shutil.get_terminal_size().columns - 1])
         else:

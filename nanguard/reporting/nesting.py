@@ -117,7 +117,7 @@ def _make_namedtuple(pairs: list[tuple[str, Any]]) -> tuple[Any, ...]:
 
 @functools.cache  # To JAX, two classes with the same fields are different structures.
 def _namedtuple_class(fields: tuple[str, ...]) -> Any:
-    return namedtuple("Saved", fields, rename=True)  # type: ignore[misc]
+    return namedtuple("Saved", fields, rename=True)
 
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {

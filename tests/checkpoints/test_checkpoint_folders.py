@@ -112,4 +112,4 @@ def test_progress_appears_only_on_long_work(monkeypatch, tmp_path):
     with shown.on(tmp_path / "big.pt"):
         for clock[0] in (0.5, 2.0, 2.1):
             shown.update(7)
-    assert stream.getvalue() == "scanning 1 of 2, 7 tensors read: big.pt\n"
+    assert stream.getvalue() == "scanning 1 of 2, at tensor 8: big.pt\n"

@@ -1,70 +1,104 @@
-"""Flax's msgpack files. Each array is measured as it is decoded, and then let go."""
+"""Flax's msgpack files. The library decodes all but the values of arrays, which it would copy."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import Any
-
-import numpy as np
+from typing import IO, Any
 
 from nanguard.checkpoints.elements import Element, combine
-from nanguard.checkpoints.errors import UnreadableError, require
-from nanguard.checkpoints.tensors import Tensor
+from nanguard.checkpoints.errors import UnreadableError, require, truncated
+from nanguard.checkpoints.tensors import Tensor, measure_stream
 
 # From flax.serialization: the codes of its extension types, and its mark on a split array.
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 
+# msgpack's first bytes. An extension's size is either implied, or in the next few bytes.
+_MAPS = (*range(0x80, 0x90), 0xDE, 0xDF)
+_LISTS = (*range(0x90, 0xA0), 0xDC, 0xDD)
+_IMPLIED_SIZES = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
+_SIZE_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
+_BYTES_HEADER_SIZES = (2, 3, 5)
+
 
 def read(path: Path) -> Iterator[Tensor]:
-    msgpack = require("msgpack", "Flax msgpack files")
     size = path.stat().st_size
     with path.open("rb") as file:
-        unpacker = msgpack.Unpacker(
-            file, ext_hook=partial(_measure, msgpack), max_buffer_size=size, strict_map_key=False
-        )
+        yield from _Reader(file, size).tensors(())
+        if surplus := size - file.tell():
+            raise UnreadableError(f"{surplus:,} bytes follow the end of the msgpack")
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._msgpack = require("msgpack", "Flax msgpack files")
+        self._file, self._size = file, size
+
+    def tensors(self, path: tuple[str, ...]) -> Iterator[Tensor]:
+        """Those in the next object."""
+        name, start = ".".join(path) or "array", self._file.tell()
+        first = int.from_bytes(self._file.read(1), "big")
+        if first in _IMPLIED_SIZES or first in _SIZE_BYTES:
+            size = _IMPLIED_SIZES.get(first) or self._integer(_SIZE_BYTES[first])
+            yield from self._extension(name, self._integer(1), size)
+            return
+        self._file.seek(start)
+        if first in _MAPS:
+            yield from self._map(path)
+        elif first in _LISTS:
+            for index in range(self._decode(lambda each: each.read_array_header())):
+                yield from self.tensors((*path, str(index)))
+        elif isinstance(self._value(), bytes):
+            raise UnreadableError(f"{name} holds raw bytes, which is not how Flax encodes an array")
+
+    def _map(self, path: tuple[str, ...]) -> Iterator[Tensor]:
+        is_chunked, shape = False, ()
+        for _ in range(self._decode(lambda each: each.read_map_header())):
+            key = str(self._value())
+            is_chunked |= key == _CHUNKED
+            if is_chunked and key == "shape":
+                shape = tuple(self._value().values())
+            elif not is_chunked:
+                yield from self.tensors((*path, key))
+            elif chunks := list(self.tensors(path)):
+                yield Tensor(".".join(path) or "array", shape, combine(c.stats for c in chunks))
+
+    def _extension(self, name: str, code: int, size: int) -> Iterator[Tensor]:
+        """An array is [shape, dtype, values]."""
+        end = self._file.tell() + size
+        if end > self._size:
+            raise truncated(name, end - self._size)
+        if code in (_ARRAY, _SCALAR):
+            self._decode(lambda each: each.read_array_header())
+            shape, element = tuple(self._value()), Element.named(self._value())
+            if element.floating:
+                start = end - math.prod(shape) * element.size
+                if start - self._file.tell() not in _BYTES_HEADER_SIZES:
+                    raise UnreadableError(f"damaged: the values of {name} do not fit its shape")
+                self._file.seek(start)
+                stats = measure_stream(self._file, element, math.prod(shape), name)
+                yield Tensor(name, shape, stats)
+        elif code != _COMPLEX:
+            raise UnreadableError(f"{name} has extension type {code}, which Flax does not write")
+        self._file.seek(end)
+
+    def _integer(self, size: int) -> int:
+        return int.from_bytes(self._file.read(size), "big")
+
+    def _value(self) -> Any:
+        return self._decode(lambda each: each.unpack())
+
+    def _decode(self, step: Callable[[Any], Any]) -> Any:
+        """One step of an unpacker. It reads ahead, so the file is put back where the step ended."""
+        start = self._file.tell()
+        limits = {"read_size": min(self._size, 256), "max_buffer_size": self._size}
+        unpacker = self._msgpack.Unpacker(self._file, **limits)
         try:
-            tree = unpacker.unpack()
-        except (msgpack.UnpackException, ValueError) as error:
+            result = step(unpacker)
+        except (self._msgpack.UnpackException, ValueError) as error:
             detail = str(error) or type(error).__name__
             raise UnreadableError(f"truncated or damaged msgpack: {detail}") from error
-    yield from _name_tensors(tree, ())
-    if unpacker.tell() < size:
-        raise UnreadableError(f"{size - unpacker.tell():,} bytes follow the end of the msgpack")
-
-
-def _measure(msgpack: ModuleType, code: int, data: bytes) -> Tensor | None:
-    if code == _COMPLEX:
-        return None
-    if code not in (_ARRAY, _SCALAR):
-        raise UnreadableError(f"msgpack with extension type {code}, which Flax does not write")
-    # The data is [shape, dtype, values]. Decoding only its start saves a copy of the values.
-    start = msgpack.Unpacker()
-    start.feed(data[:1024])
-    start.read_array_header()
-    shape, element = tuple(start.unpack()), Element.named(start.unpack())
-    if not element.floating:
-        return None
-    offset = len(data) - math.prod(shape) * element.size
-    if offset - start.tell() not in (2, 3, 5):  # The sizes of msgpack's headers for bytes.
-        raise UnreadableError(f"damaged: the shape {shape} does not fit the values that follow it")
-    return Tensor("", shape, element.measure(np.frombuffer(data, element.dtype, offset=offset)))
-
-
-def _name_tensors(node: Any, path: tuple[str, ...]) -> Iterator[Tensor]:
-    name = ".".join(path) or "array"
-    if isinstance(node, Tensor):
-        yield node._replace(name=name)
-    elif isinstance(node, dict) and _CHUNKED in node:
-        if chunks := list(_name_tensors(node["chunks"], path)):
-            shape = tuple(node["shape"].values())
-            yield Tensor(name, shape, combine(chunk.stats for chunk in chunks))
-    elif isinstance(node, bytes):
-        raise UnreadableError(f"{name} holds raw bytes, which is not how Flax encodes an array")
-    elif isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _name_tensors(child, (*path, str(key)))
+        self._file.seek(start + unpacker.tell())
+        return result

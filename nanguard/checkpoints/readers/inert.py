@@ -63,6 +63,9 @@ class StandIn:
 class Reference(StandIn):
     """Something that is stored outside the pickle. `args` is its persistent id."""
 
+    def __init__(self, *args: Any) -> None:
+        """It is no call, so it is not noted as one."""
+
 
 class Pickle(pickle.Unpickler):
     """The next pickle of a file: its `root`, its `references` and the `calls` that it asked for."""
@@ -93,7 +96,7 @@ class Pickle(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # PyTorch's legacy files put a class's source text beside it.
             return pid[1]
-        self.references.append(Reference.__new__(Reference, *pid))
+        self.references.append(Reference(*pid))
         return self.references[-1]
 
     def code(self) -> list[str]:

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from nanguard.checkpoints.archives import open_archive, open_member, open_window
-from nanguard.checkpoints.elements import Element
+from nanguard.checkpoints.elements import ByteOrder, Element
 from nanguard.checkpoints.errors import UnreadableError, truncated
 from nanguard.checkpoints.readers.inert import Pickle, Reference, StandIn, children
 from nanguard.checkpoints.readers.pickled_numpy import is_array, read_array
@@ -40,7 +40,7 @@ _VIEW_MAKERS = tuple(f"torch._utils._rebuild_tensor{version}" for version in (""
 
 class _Storages(NamedTuple):
     open: Callable[[str], IO[bytes]]
-    byteorder: str
+    byteorder: ByteOrder
 
 
 class _View(NamedTuple):

@@ -74,7 +74,7 @@ def _about(job: Job) -> str:
     parts = [
         job.recordings[0].framework,
         plural(ranks, "rank") if ranks > 1 else None,
-        job.started and f"started {job.started:%Y-%m-%d %H:%M:%S} UTC",
+        f"started {job.started:%Y-%m-%d %H:%M:%S} UTC" if job.started else None,
     ]
     return " \N{MIDDLE DOT} ".join(filter(None, parts))
 

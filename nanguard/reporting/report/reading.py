@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,7 +144,7 @@ def _counts(entry: TensorCounts) -> TensorCounts:
     return TensorCounts(name=str(entry["name"]), **counts)
 
 
-def _floats(values: list[float | None]) -> np.ndarray:
+def _floats(values: Sequence[float | None]) -> np.ndarray:
     array = np.array(values, np.float64).reshape(len(values))
     return np.where(np.isfinite(array), array, np.nan)
 
