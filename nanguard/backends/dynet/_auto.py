@@ -1,0 +1,47 @@
+"""Guards every trainer of an unmodified script."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import _dynet
+
+from nanguard.backends.dynet._guard import Guard, guards
+from nanguard.backends.dynet._trainers import Hooked
+
+
+@functools.cache
+def install() -> None:
+    """Touches none of DyNet's settings, and does not initialise it."""
+    guard = Guard()
+    trainers = [kind for kind in _dynet.Trainer.__subclasses__() if kind.__module__ == "_dynet"]
+    replacements: dict[str, Any] = {kind.__name__: _hooked(kind, guard) for kind in trainers}
+    replacements["renew_cg"] = _announcing(_dynet.renew_cg)
+    for name, replacement in replacements.items():
+        original = getattr(_dynet, name)
+        for module in (sys.modules.get("dynet"), _dynet):
+            if getattr(module, name, None) is original:
+                setattr(module, name, replacement)
+    guard._follow_lines()
+
+
+def _hooked(kind: type, guard: Guard) -> type:
+    members = {"__module__": kind.__module__, "__doc__": kind.__doc__, "_nanguard_default": guard}
+    return type(kind.__name__, (Hooked, kind), members)
+
+
+def _announcing(renew_cg: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(renew_cg)
+    def renew(*args: Any, **kwargs: Any) -> Any:
+        current = list(guards)
+        for guard in current:
+            guard._before_renewal()
+        result = renew_cg(*args, **kwargs)
+        for guard in current:
+            guard._follow_lines()
+        return result
+
+    return renew

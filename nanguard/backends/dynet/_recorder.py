@@ -1,0 +1,90 @@
+"""Turns DyNet's live graph into a trace. Nothing is replayed: that would move faults of memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import _dynet
+
+from nanguard.backends.dynet import _pool
+from nanguard.backends.dynet._backward import Backward
+from nanguard.backends.dynet._forward import Forward
+from nanguard.backends.dynet._gate import is_bad_norm
+from nanguard.backends.dynet._internals import graph
+from nanguard.backends.dynet._lines import lines
+from nanguard.core.evidence import Role
+from nanguard.core.scan import measure
+from nanguard.core.tree import leaves
+from nanguard.diagnosis.trace import Trace
+
+
+def root_loss() -> float | None:
+    """The value on which `backward` was called in this graph."""
+    root = graph.root() if graph.readable() else None
+    return None if root is None else graph.scalar(root)
+
+
+def index_of(expression: Any) -> int | None:
+    """The node of an expression of this graph."""
+    is_expression = isinstance(expression, _dynet.Expression)
+    found = is_expression and re.fullmatch(r"expression (\d+)/(\d+)", str(expression))
+    return int(found[1]) if found and int(found[2]) == _dynet.cg_version() else None
+
+
+def trace_graph(names: Mapping[Any, str], losses: Sequence[int] = ()) -> Trace | None:
+    """The losses, the root of the backward pass, and if those are finite, the gradients."""
+    if not graph.readable():
+        return None
+    trace, nodes, root = Trace("dynet"), graph.nodes(), graph.root()
+    trace.batch_first = True
+    trace.inexact = "which saw only the last graph before the update"
+    ends = [*losses, *([] if root is None else [root])]
+    forward = Forward(trace, nodes, lines.sites(nodes), names)
+    forward.record(_ancestors(nodes, ends))
+    for index in ends:
+        trace.target(Role.LOSS, forward.values[index])
+    if root is not None and not _is_bad(trace):
+        Backward(forward, _ancestors(nodes, [root])).record()
+    return trace
+
+
+def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+    """`fn` may return expressions, or numbers that it took from the graph."""
+    result = None
+    with lines.following():
+        try:
+            result = fn(*args, **kwargs)
+        except RuntimeError as error:
+            if not is_bad_norm(error):
+                raise
+    results = [each for _, each in leaves(result, strict=False) if not _is_stale(each)]
+    bad = [each for each in results if not measure(each).finite]
+    ends = [index for index in map(index_of, bad) if index is not None]
+    if bad and not ends and graph.readable() and graph.root() is None and graph.evaluated_count():
+        ends = [graph.evaluated_count() - 1]
+    trace = trace_graph({}, ends) or Trace("dynet")
+    if bad and not _is_bad(trace):  # made outside the graph
+        trace.target(
+            Role.LOSS, trace.record("other", [], [], [float("nan")], name="result").outputs[0]
+        )
+    if _is_bad(trace):
+        _pool.clean_at_renewal()
+    return trace
+
+
+def _is_stale(result: Any) -> bool:
+    return str(result).startswith("expression ") and index_of(result) is None
+
+
+def _is_bad(trace: Trace) -> bool:
+    return any(value.marks is not None for _, value in trace.targets)
+
+
+def _ancestors(nodes: Sequence[graph.Node], ends: Iterable[int]) -> list[int]:
+    reached = set(ends)
+    for index in range(max(reached, default=-1), -1, -1):
+        if index in reached:
+            reached.update(nodes[index].args)
+    return sorted(reached)
