@@ -5,10 +5,10 @@ from __future__ import annotations
 import glob
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nanguard.checkpoints.errors import UnreadableError, describe_error
+from nanguard.checkpoints.errors import describe_error
 from nanguard.checkpoints.formats import (
     SAVED_BATCH,
     TENSORFLOW,
@@ -16,7 +16,7 @@ from nanguard.checkpoints.formats import (
     identify,
     listed_shards,
 )
-from nanguard.checkpoints.order import is_numbered, natural_key, series_of
+from nanguard.checkpoints.order import is_numbered, natural_key, save_folder, series_of
 from nanguard.checkpoints.readers import orbax
 
 _TENSORFLOW_PART = re.compile(r"(.+)\.(index|data-\d+-of-\d+)")
@@ -37,6 +37,7 @@ class Checkpoint:
     path: Path
     parts: tuple[Path, ...] = ()
     problem: str | None = None
+    save: Path | None = None  # The searched folder that it forms one save with.
 
 
 class Discovery:
@@ -47,7 +48,9 @@ class Discovery:
         self._visited: set[Path] = set()
         found = [checkpoint for path in paths for checkpoint in self._in_argument(path)]
         shards = {part for each in found for part in each.parts if part != each.path}
-        unique = {each.path: each for each in found if each.path not in shards}
+        indexes = {each.path for each in found if set(each.parts) - {each.path}}
+        covered = shards - indexes
+        unique = {each.path: each for each in found if each.path not in covered}
         self.checkpoints = sorted(unique.values(), key=lambda each: natural_key(each.path))
 
     def _in_argument(self, path: Path) -> list[Checkpoint]:
@@ -55,8 +58,8 @@ class Discovery:
             if not path.is_dir():
                 return [_checkpoint_at(path)]
             self._visited.clear()
-            found = list(self._in_folder(path))
-        except (OSError, UnreadableError) as error:
+            found = [replace(it, save=save_folder(it.path, path)) for it in self._in_folder(path)]
+        except Exception as error:  # zipfile fails in many ways on a damaged file.
             return [Checkpoint(path, problem=describe_error(error))]
         return found or [Checkpoint(path, problem="no checkpoint in this folder")]
 
@@ -73,7 +76,7 @@ class Discovery:
         except OSError as error:
             yield Checkpoint(folder, problem=describe_error(error))
             return
-        yield from self._among_files([entry for entry in entries if entry not in folders])
+        yield from self._among_files(sorted(set(entries) - set(folders)))
         for entry in folders:
             if not entry.name.startswith("."):
                 yield from self._in_folder(entry)
@@ -89,7 +92,7 @@ class Discovery:
                     known.append(checkpoint)
             except UnknownFormatError as error:
                 unknown.append(Checkpoint(path, problem=str(error)))
-            except (OSError, UnreadableError) as error:
+            except Exception as error:  # zipfile fails in many ways on a damaged file.
                 known.append(Checkpoint(path, problem=describe_error(error)))
         series = {series_of(each.path) for each in known}
         for each in unknown:
@@ -107,7 +110,7 @@ def _checkpoint_at(path: Path) -> Checkpoint:
         if not index.exists():
             return Checkpoint(prefix, problem=f"{index.name} is missing: the save did not finish")
         return Checkpoint(prefix, (index,))
-    path.stat()
+    path.stat()  # Raises with the cause if there is no such file.
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise UnknownFormatError("not a regular file")
     try:
@@ -128,9 +131,7 @@ def _tensorflow_index(path: Path) -> Path | None:
     if part[2] != "index":
         return index
     has_data = any(path.parent.glob(f"{glob.escape(part[1])}.data-*-of-*"))
-    if has_data:
-        return index
-    return index if path.is_file() and identify(path) is TENSORFLOW else None
+    return index if has_data or (path.is_file() and identify(path) is TENSORFLOW) else None
 
 
 def _is_named_like_checkpoint(path: Path) -> bool:
@@ -144,11 +145,13 @@ def _is_named_like_checkpoint(path: Path) -> bool:
 
 def _missing_shards(files: list[Path]) -> Iterator[Checkpoint]:
     """`model-00001-of-00003` promises two more, whether or not an index was written."""
+    sets: dict[tuple[str, int, str, int], set[int]] = {}
     for path in files:
-        shard = _SHARD.fullmatch(path.name)
-        if shard and _CHECKPOINT_SUFFIX.search(path.name):
-            count, digits = int(shard[4]), len(shard[2])
-            names = [f"{shard[1]}{number:0{digits}}{shard[3]}" for number in range(count + 1)]
-            absent = [name for name in names if path.with_name(name) not in files]
-            if len(absent) > 1:  # They are numbered from 0 or from 1.
-                yield Checkpoint(path.with_name(absent[1]), problem="this shard is missing")
+        if (shard := _SHARD.fullmatch(path.name)) and _CHECKPOINT_SUFFIX.search(path.name):
+            key = (shard[1], len(shard[2]), shard[3], int(shard[4]))
+            sets.setdefault(key, set()).add(int(shard[2]))
+    for (before, digits, after, count), present in sets.items():
+        first = 0 if 0 in present else 1
+        if absent := set(range(first, first + count)) - present:
+            path = files[0].with_name(f"{before}{min(absent):0{digits}}{after}")
+            yield Checkpoint(path, problem=f"missing: {len(absent)} of {count} shards")

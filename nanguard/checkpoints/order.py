@@ -28,13 +28,12 @@ def series_of(path: Path) -> str:
     return re.sub(r"\d+", "#", path.name.casefold())
 
 
-def save_of(path: Path) -> Path:
-    """What one save wrote: a folder such as `checkpoint-500` for the files in it, else the file.
+def save_folder(path: Path, within: Path) -> Path | None:
+    """The folder, such as `checkpoint-500`, if the file is one of several that make one save.
 
     A file with a number of its own stands alone, as the folder's may be that of a job or a seed.
     """
-    if not _WHOLE_SAVE.search(_NUMBER_OF_A_PART.sub("", path.name.removesuffix(".h5"))):
-        for folder in list(path.parents)[:2]:
-            if _SAVE_FOLDER.match(folder.name):
-                return folder
-    return path
+    if _WHOLE_SAVE.search(_NUMBER_OF_A_PART.sub("", path.name.removesuffix(".h5"))):
+        return None
+    folders = (folder for folder in path.parents[:2] if folder.is_relative_to(within))
+    return next((folder for folder in folders if _SAVE_FOLDER.match(folder.name)), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -23,8 +24,11 @@ _MOST_BAD, _MOST_OTHERS = 20, 5
 def show(lines: list[str]) -> None:
     """Names come from files: they must neither drive the terminal nor fail to encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As with `| head`. The scan goes on, for the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def describe(verdict: Verdict) -> list[str]:

@@ -10,7 +10,7 @@ from nanguard.checkpoints.deliberate import deliberate_use
 from nanguard.checkpoints.discovery import Checkpoint
 from nanguard.checkpoints.errors import UnreadableError, describe_error
 from nanguard.checkpoints.formats import ORBAX, identify
-from nanguard.checkpoints.order import natural_key, save_of
+from nanguard.checkpoints.order import natural_key
 from nanguard.checkpoints.tensors import Tensor
 
 CLEAN, NONFINITE, UNREADABLE = "clean", "nonfinite", "unreadable"
@@ -19,6 +19,7 @@ CLEAN, NONFINITE, UNREADABLE = "clean", "nonfinite", "unreadable"
 @dataclass
 class Verdict:
     path: Path
+    save: Path | None
     format: str | None = None
     tensors: int = 0
     bad: list[Tensor] = field(default_factory=list)
@@ -41,7 +42,9 @@ class Verdict:
 
 def examine(checkpoint: Checkpoint, on_tensor: Callable[[int], None]) -> Verdict:
     """`on_tensor` is told how many have been read so far."""
-    verdict = Verdict(checkpoint.path, problems=[checkpoint.problem] if checkpoint.problem else [])
+    verdict = Verdict(checkpoint.path, checkpoint.save)
+    if checkpoint.problem:
+        verdict.problems.append(checkpoint.problem)
     for part in checkpoint.parts:
         try:
             if part.exists() and not (part.is_file() or part == checkpoint.path):
@@ -61,5 +64,5 @@ def last_clean(verdicts: Sequence[Verdict]) -> Path | None:
     """The latest save that holds weights and of which every file is clean."""
     faulty = [each.path for each in verdicts if each.status != CLEAN]
     spoiled = {around for path in faulty for around in (path, *path.parents)}
-    saves = {save_of(each.path) for each in verdicts if each.tensors} - spoiled
+    saves = {each.save or each.path for each in verdicts if each.tensors} - spoiled
     return max(saves, key=natural_key, default=None)

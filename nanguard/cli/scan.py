@@ -34,7 +34,7 @@ def execute(args: argparse.Namespace) -> int:
         if not args.json:
             output.show(output.describe(verdicts[-1]))
     if args.json:
-        print(output.as_json(verdicts, found.passed_over))
+        output.show(output.as_json(verdicts, found.passed_over).splitlines())
     elif len(verdicts) > 1 or any(path.is_dir() for path in args.paths):
         output.show(output.summarise(verdicts, found.passed_over))
     if any(verdict.problems for verdict in verdicts):

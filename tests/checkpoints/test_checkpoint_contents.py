@@ -23,6 +23,7 @@ CAUSAL = np.triu(np.full((5, 5), -INF), 1)
         ("logit_mask", [1, -INF, 0.5], True),
         ("observer.min_val", INF, True),
         ("callbacks.EarlyStopping.best_score", -INF, True),
+        ("opt_state.2.value", INF, True),
         ("mask", [0, -INF, NAN], False),
         ("mask", [0, -INF, INF], False),
         ("best_score", NAN, False),

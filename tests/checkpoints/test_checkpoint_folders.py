@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -42,6 +44,8 @@ def test_a_save_of_several_files_is_clean_only_as_a_whole(scan_json, tmp_path):
     (tmp_path / "latest").symlink_to("checkpoint-1000")
     assert scan_json(tmp_path)[1]["last_clean"] == str(tmp_path / "checkpoint-500")
     assert scan_json(tmp_path / "checkpoint-1000")[1]["last_clean"] is None
+    weights = tmp_path / "checkpoint-1000" / "model.safetensors"
+    assert scan_json(weights)[1]["last_clean"] == str(weights)  # Its folder was not read.
 
 
 def test_a_folder_named_by_its_job_is_not_one_save(scan_json, tmp_path):
@@ -103,6 +107,15 @@ def test_names_cannot_drive_the_terminal(scan_text, tmp_path):
     text = scan_text(tmp_path)[1]
     assert "\x1b" not in text
     assert r"w\x1b[31m\n: 1 NaN" in text
+
+
+def test_a_closed_pipe_keeps_the_exit_status(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "nanguard", "scan", write(tmp_path, {"a.pt": GOOD})]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_progress_appears_only_on_long_work(monkeypatch, tmp_path):

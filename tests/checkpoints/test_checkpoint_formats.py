@@ -86,9 +86,10 @@ def test_a_checkpoint_that_lost_its_data_is_unreadable(name, saved, scan_json, t
 @pytest.mark.parametrize("name", SINGLE_FILES)
 def test_damage_gives_a_verdict_and_never_a_traceback(name, saved, scan_one, tmp_path):
     original, generator = saved(name, False).read_bytes(), random.Random(0)
-    for _ in range(15):
+    for _ in range(20):
         damaged = bytearray(original)
-        damaged[generator.randrange(min(len(damaged), 600))] = generator.randrange(256)
+        reach = min(len(damaged), 300)  # Headers and directories lie at the two ends.
+        damaged[generator.randrange(-reach, reach)] = generator.randrange(256)
         (tmp_path / "file").write_bytes(damaged)
         status, record = scan_one(tmp_path / "file")
         assert record["status"] == ("clean", "nonfinite", "unreadable")[status]

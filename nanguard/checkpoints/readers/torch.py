@@ -138,7 +138,7 @@ def _children(node: Any) -> Iterator[tuple[str | None, Any]]:
     maker = node.maker if isinstance(node, StandIn) else ""
     if maker.startswith("torch._tensor._rebuild_from_type"):  # A subclass: (maker, class, args, ..)
         inner, _, args, *state = node.args
-        yield None, inner.__new__(inner, *args)
+        yield None, inner(*args)
         yield from ((None, part) for part in state)
     elif maker == "torch._utils._rebuild_sparse_tensor":
         yield from ((None, part) for part in node.args[1])
