@@ -149,13 +149,20 @@ def _quotient(record: Record, output: Value, kind: int, operands: Operands) -> F
         top, bottom = (_maker(value) for value in record.inputs)
         if bottom and bottom.op == "sum" and _is_exp_of_a_mask(_maker(bottom.inputs[0])):
             return Finding("all-masked", f"every term of this softmax is masked, so it is {what}")
-        counted = not record.inputs[1].learned and (not bottom or bottom.op in _COUNTS)
-        if (top and top.op in ("sum", "add_n") and counted) or _called(record) & _AVERAGES:
+        averages = top and top.op in ("sum", "add_n") and _is_a_count(record.inputs[1])
+        if averages or _called(record) & _AVERAGES:
             return Finding("empty-reduction", f"an average over too few elements is {what}")
     return Finding("singularity", f"{what} is {_result(kind)}", remedy="division")
 
 
-_COUNTS = ("sum", "constant", "sub")
+def _is_a_count(value: Value) -> bool:
+    source, maker = value, value.producer
+    while source.dtype and maker and len(maker.inputs) == 1 and maker.op in ("sum", *_TRANSPARENT):
+        source = maker.inputs[0]
+        maker = source.producer
+    maker = _maker(value)
+    summed = maker is None or maker.op in ("sum", "constant", "sub")
+    return source.dtype is None or (summed and not value.learned)
 
 
 def _power(record: Record, output: Value, kind: int, operands: Operands) -> Finding:
@@ -234,6 +241,11 @@ def _by_magnitude(record: Record, output: Value, kind: int, operands: Operands) 
     if _is_huge(record, output):
         return _product(record, output, kind, operands)
     what = expression(record, operands)
+    if record.op in ("elementwise", "atan2", "tan") and operands:
+        if 0 in operands:
+            return Finding("singularity", f"{what} is {_result(kind)}")
+        if kind == NAN and record.phase != "backward":
+            return Finding("domain", f"{what} is NaN", remedy="bounds")
     return Finding("unknown", f"{what} gave {_result(kind)} from finite inputs")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -128,8 +129,10 @@ class Trace:
         index = len(self.records)
         record = Record(op, name or op, phase, site, module, inputs, forward, axes, context, index)
         learned = any(value.learned for value in inputs)
+        # Nearly half of a transformer's operations are views, and need no second scan.
+        same = inputs[0] if op in ("reshape", "transpose") and len(inputs) == 1 else None
         for array in outputs:
-            value = _describe(array, learned)
+            value = _describe(array, learned, same)
             value.producer = record
             record.outputs.append(value)
         if not record.finite:
@@ -145,10 +148,13 @@ class Trace:
         self.targets.append((role, value))
 
 
-def _describe(array: Any, learned: bool) -> Value:
+def _describe(array: Any, learned: bool, same: Value | None = None) -> Value:
     shape = tuple(int(size) for size in getattr(array, "shape", ()))
     dtype = _inexact_dtype(array)
-    stats = _CLEAN if dtype is None else measure(array)
+    if same is not None and same.dtype == dtype and math.prod(same.shape) == math.prod(shape):
+        stats = same.stats
+    else:
+        stats = _CLEAN if dtype is None else measure(array)
     marks = None if stats.finite else Marks(to_numpy(array), stats)
     return Value(shape, dtype, stats, marks, learned)
 

@@ -149,7 +149,10 @@ def plant(framework, fault, rng):
     layers = [LAYERS[each].format(index=i) for i, each in enumerate(rng.permutation(choices))]
     body = [line for each in ["h = dense(x, w[4])", *layers] if (line := translate(each, dialect))]
     place = int(rng.integers(1, len(body) + 1))
-    body[place:place] = [translate("u = mul(k, 1.5 + tanh(h))", dialect), planted, "h = h + extra"]
+    scaling = [
+        translate(each, dialect) for each in ("factor = tanh(h) + 1.5", "u = mul(k, factor)")
+    ]
+    body[place:place] = [*scaling, planted, "h = h + extra"]
     rows = sorted(rng.choice(ROWS, rng.integers(1, 3), replace=False).tolist())
     constant, batch = dialect.constant.format, (dialect.batch or dialect.constant).format
     lines = f"""import numpy as np
@@ -163,7 +166,7 @@ def model(w, x, k, gaps):
     zero, minus_inf = 0.0, -np.inf
     mask = {constant("floats([0, 0, -np.inf, 0, -np.inf])")}
     visible = {constant("floats([1, 0, 1, 1, 0])")}""".splitlines()
-    line = len(lines) + place + 2
+    line = len(lines) + place + 3
     lines += [f"    {each}" for each in [*body, translate("return mean(mul(h, h))", dialect)]]
     lines += f"""def step():
     {"dy.renew_cg()" if framework == "dynet" else ""}

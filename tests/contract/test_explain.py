@@ -38,5 +38,5 @@ def test_planted_faults_are_blamed(adapter, model, tmp_path):
 @pytest.mark.parametrize("model", "abc")
 def test_harmless_masks_are_not_blamed(adapter, model, tmp_path):
     planted, found = explain_planted(adapter, Fault("sqrt(u)", 0.3, ""), model, tmp_path)
-    assert "mask)" in planted.source
+    assert "+ mask" in planted.source
     assert found is None

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nanguard.backends._guard import BaseGuard
-from nanguard.backends.numpy import _recorder
 from nanguard.backends.numpy._gate import Gate
+from nanguard.backends.numpy._hook import traced
+from nanguard.backends.numpy._recording import Recorder, active
 from nanguard.backends.numpy._snapshot import Snapshot
 from nanguard.core.evidence import Role
 from nanguard.core.losses import find_loss, loss_value
@@ -53,7 +54,7 @@ class Guard(BaseGuard):
         return self._wrap(step, None)
 
     def observe(self, loss: Any) -> Any:
-        recorder = _recorder.active()
+        recorder = active()
         if recorder is not None:
             recorder.target(Role.LOSS, loss)
         if not replaying():
@@ -66,7 +67,7 @@ class Guard(BaseGuard):
         @functools.wraps(step)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if replaying():
-                return _recorder.traced(step)(*args, **kwargs)
+                return traced(step)(*args, **kwargs)
             if self._call is not None:
                 return self._enter(gate, step, args, kwargs)
             state = habits.random_state(args, kwargs)
@@ -83,12 +84,12 @@ class Guard(BaseGuard):
         if gate is not None and gate not in self._call.gates:
             gate.begin()
             self._call.gates.append(gate)
-        return _recorder.traced(step)(*args, **kwargs)
+        return traced(step)(*args, **kwargs)
 
     def _run(self, call: _Call, gate: Gate | None, *, replayable: bool) -> Any:
         recorder = None
         if not (replayable and self._policy.replay) and self._tracing(self._next_step()):
-            recorder = _recorder.Recorder([gate.params] if gate else [], self._shield)
+            recorder = Recorder([gate.params] if gate else [], self._shield)
         self._call = call
         try:
             with recorder or contextlib.nullcontext():
@@ -124,10 +125,10 @@ class Guard(BaseGuard):
         now = Snapshot(params)
         for gate in call.gates:
             gate.before.restore()
-        recorder = _recorder.Recorder(params, self._shield, undo=True)
+        recorder = Recorder(params, self._shield, undo=True)
         try:
             with rehearsal(call.random_state), recorder:
-                result = _recorder.traced(call.step)(*call.args, **call.kwargs)
+                result = traced(call.step)(*call.args, **call.kwargs)
                 recorder.conclude(find_loss(result), params)
         finally:
             now.restore()
