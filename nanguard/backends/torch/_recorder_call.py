@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from nanguard.backends.torch._recorder_internals import is_virtual_zero
 from nanguard.backends.torch._recorder_ops import Spec
 from nanguard.backends.torch._recorder_place import Place
 from nanguard.diagnosis.trace import Record, Remap, Trace, Value
+
+_OPERANDS = (torch.Tensor, int, float, complex)
 
 
 @dataclass(slots=True)
@@ -24,6 +27,7 @@ class Call:
     names: list[str]  # the argument that each operand came from
     operands: list[Any]
     inputs: list[Value]
+    tracked: bool  # by autograd
 
     def value(self, name: str) -> Value:
         return self.inputs[self.names.index(name)]
@@ -43,7 +47,7 @@ class Call:
             op,
             inputs,
             operands,
-            outputs,
+            [measurable(each) for each in outputs],
             name=self.spec.name,
             phase=phase,
             site=site,
@@ -72,13 +76,25 @@ class Call:
         return remap
 
 
-def operands_in(argument: Any) -> Iterator[Any]:
+class _Unmeasured(NamedTuple):
+    shape: tuple[int, ...] = ()
+    dtype: None = None
+
+
+def measurable(tensor: torch.Tensor) -> torch.Tensor | _Unmeasured:
+    """The tensor, or a stand-in that counts as finite if it has no elements or shape to read."""
+    if tensor.is_meta or tensor.is_nested or is_virtual_zero(tensor):
+        return _Unmeasured()
+    return tensor
+
+
+def operands_in(argument: Any) -> list[Any]:
     """The tensors and numbers in an argument."""
-    if isinstance(argument, list | tuple):
-        for each in argument:
-            yield from operands_in(each)
-    elif isinstance(argument, torch.Tensor | int | float | complex):
-        yield argument
+    if isinstance(argument, _OPERANDS):
+        return [argument]
+    if isinstance(argument, (list, tuple)):
+        return [each for item in argument for each in operands_in(item)]
+    return []
 
 
 def tensors_in(argument: Any) -> list[torch.Tensor]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from nanguard.backends.torch._recorder_call import Call
+from nanguard.backends.torch._recorder_call import Call, measurable
 from nanguard.core.scan import measure
 from nanguard.diagnosis.ctc import find_infeasible
 from nanguard.diagnosis.trace import Finding, Record
@@ -20,7 +21,9 @@ Split = Callable[[Call, list[torch.Tensor]], "Record | None"]
 def record_steps(call: Call, outputs: list[torch.Tensor]) -> Record | None:
     """The last of the steps, which yields the first of `outputs`; None if there is no need."""
     split = _SPLITS.get(call.spec.key) or _SPLITS.get(call.spec.op)
-    return split(call, outputs) if split else None
+    if split is None or measurable(outputs[0]) is not outputs[0]:
+        return None
+    return split(call, outputs)
 
 
 def _ctc(call: Call, outputs: list[torch.Tensor]) -> Record:
@@ -53,6 +56,9 @@ def _negative_log_likelihood(call: Call, outputs: list[torch.Tensor]) -> Record 
     """Only the target's score counts, so the -inf of other classes must not take the blame."""
     if measure(outputs[0]).finite:
         return None
+    maker = call.value("self").producer
+    if maker is not None and (maker.op, maker.site) == ("log_softmax", call.place.site):
+        call.spec = replace(call.spec, name="cross_entropy")
     scores, target = call.arguments["self"], call.arguments["target"]
     axis = min(1, scores.dim() - 1)
     ignored = target == call.arguments["ignore_index"]
@@ -156,6 +162,15 @@ def _selection(call: Call, outputs: list[torch.Tensor]) -> Record | None:
     return call.record("gather", call.inputs, call.operands, outputs[:1], remap=remap)
 
 
+def _sign_check(call: Call, outputs: list[torch.Tensor]) -> Record | None:
+    """`logdet` selects a literal NaN where the determinant is negative."""
+    literal, maker = call.inputs[0], call.inputs[1].producer
+    if not literal.stats.nan or maker is None or maker.op != "logdet":
+        return None
+    call.spec = replace(call.spec, name="logdet")
+    return call.record("logdet", maker.inputs, [None], outputs)
+
+
 _POINTWISE_LOSSES = (
     "mse_loss",
     "smooth_l1_loss",
@@ -169,6 +184,7 @@ _SPLITS: dict[str, Split] = {
     "attention": _attention,
     "cross_entropy": _negative_log_likelihood,
     "normalize": _batch_norm,
+    "where": _sign_check,
     "addcdiv": _sum_with("div", torch.div),
     "addcmul": _sum_with("mul", torch.mul),
     **dict.fromkeys(("addmm", "baddbmm"), _product_plus_mask),

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function
 
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -30,6 +31,11 @@ class Interceptor(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled during a trace, and hiding from the compiler costs time."""
+        return False
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         super().__init__()
@@ -91,6 +97,11 @@ def receiver(node: Any) -> torch.Tensor | None:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
+
+
+def is_virtual_zero(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return bool(tensor._is_zerotensor())
 
 
 def is_fake(kind: type) -> bool:

@@ -34,8 +34,9 @@ _SYNONYMS = {
     "slice_scatter select_scatter slice_backward select_backward diagonal_backward "
     "unfold_backward embedding_dense_backward reflection_pad1d reflection_pad2d "
     "replication_pad1d replication_pad2d pixel_shuffle pixel_unshuffle im2col "
-    "upsample_nearest1d upsample_nearest2d unsafe_split unsafe_split_with_sizes",
+    "upsample_nearest1d upsample_nearest2d",
     "sum": "nansum",
+    "prod": "cumprod",
     "var": "var_mean",
     "std": "std_mean",
     "max": "min amax amin aminmax median nanmedian",
@@ -85,6 +86,7 @@ _SELECTING = frozenset(
 )
 # Forward results that are kept only for the derivative, and hold -inf by design.
 _SCRATCH = frozenset({"log_alpha", "logsumexp", "workspace"})
+_UNDECLARED_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _COEFFICIENTS = frozenset({"alpha", "beta"})
 
 
@@ -147,7 +149,7 @@ def _effect(func: Any, namespace: str, key: str, writes: tuple[str, ...]) -> Eff
         return Effect.LITERAL
     if not writes and not any("Tensor" in str(each.type) for each in schema_of(func).returns):
         return Effect.NONE
-    aliases = func.is_view or torch.Tag.inplace_view in func.tags or key == "unsafe_view"
+    aliases = func.is_view or torch.Tag.inplace_view in func.tags or key in _UNDECLARED_VIEWS
     return Effect.VIEW if aliases else Effect.COMPUTE
 
 

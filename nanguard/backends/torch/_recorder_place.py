@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 
 from nanguard.backends.torch import _recorder_internals as internals
-from nanguard.core.sites import Site, current_site, site_among
+from nanguard.backends.torch._recorder_stack import EMPTY, Stack, read_stack
+from nanguard.core.sites import Site, current_site
 from nanguard.diagnosis.trace import Record, Trace, Value
-
-_TORCH = Path(torch.__file__).parent
 
 
 class Place(NamedTuple):
@@ -25,21 +21,6 @@ class Place(NamedTuple):
     module: str | None
     forward: Record | None = None
     delivers: bool = False  # whether autograd is storing a finished gradient
-
-
-class _Library(Enum):
-    OPTIMIZER = auto()
-    CHECKPOINT = auto()
-
-
-@functools.cache
-def _library_of(file: str) -> _Library | None:
-    path = Path(file)
-    if _TORCH / "optim" in path.parents:
-        return _Library.OPTIMIZER
-    if path == _TORCH / "utils" / "checkpoint.py":
-        return _Library.CHECKPOINT
-    return None
 
 
 class Names:
@@ -61,8 +42,11 @@ class Names:
                 self._tensors.setdefault(id(tensor), (role, _tidy(path)))
                 self._alive.append(tensor)
 
+    def knows(self, module: torch.nn.Module) -> bool:
+        return id(module) in self._paths
+
     def of_module(self, module: torch.nn.Module) -> str | None:
-        if id(module) not in self._paths:
+        if not self.knows(module):
             self.add(module)
         return self._paths[id(module)] or None
 
@@ -75,31 +59,12 @@ def _tidy(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
-class _Stack(NamedTuple):
-    """The Python frames of an operation, as far as autograd's engine if that called it."""
-
-    modules: list[FrameType]
-    function: FrameType | None
-    libraries: set[_Library | None]
-
-
-def _read_stack(frame: FrameType | None) -> _Stack:
-    modules, function, libraries = [], None, set()
-    while frame is not None and (code := frame.f_code) is not internals.ENGINE_CALL:
-        if code is internals.MODULE_CALL:
-            modules.append(frame)
-        elif code is internals.FUNCTION_APPLY:
-            function = function or frame
-        libraries.add(_library_of(code.co_filename))
-        frame = frame.f_back
-    return _Stack(modules, function, libraries)
-
-
 class Locator:
     """Autograd numbers its nodes as it makes them, each just before its operation is seen here."""
 
     def __init__(self, trace: Trace, names: Names) -> None:
         self.passes = 0  # backward passes under way
+        self.made_node = False  # whether autograd did so for the operation last located
         self._trace = trace
         self._names = names
         self._nodes: dict[int, Record] = {}
@@ -107,21 +72,21 @@ class Locator:
         self._unclaimed: list[int] = []
 
     def locate(self, caller: FrameType | None) -> Place:
-        stack = _read_stack(caller)
-        module = self._module(stack.modules)
+        stack = read_stack(caller)
+        if stack.compiled:
+            self._trace.inexact = "which ran without torch.compile"
+        module = self._module(stack)
         node = internals.running_node()
         if node is None:
-            updating = _Library.OPTIMIZER in stack.libraries and not torch.is_grad_enabled()
-            phase = "update" if updating and not stack.modules else "forward"
-            place = Place(phase, current_site(caller) if caller else None, module)
+            updating = stack.optimizer and stack.module is None and not torch.is_grad_enabled()
+            place = Place("update" if updating else "forward", stack.site, module)
         else:
             forward = self._nodes.get(internals.node_number(node))
-            site = _site_before_engine(caller) if stack.libraries else None
-            if stack.modules or _Library.CHECKPOINT in stack.libraries:  # a recomputation
-                place = Place("forward", site or (forward and forward.site), module)
+            if stack.module is not None or stack.checkpoint:  # a recomputation
+                place = Place("forward", stack.site or (forward and forward.site), module)
             else:
-                delivers = not stack.libraries and self._is_final(internals.receiver(node))
-                place = Place("backward", site, forward and forward.module, forward, delivers)
+                delivers = stack is EMPTY and self._is_final(internals.receiver(node))
+                place = Place("backward", stack.site, forward and forward.module, forward, delivers)
         self._count_nodes(stack.function, place)
         return place
 
@@ -146,6 +111,7 @@ class Locator:
     def _count_nodes(self, function: FrameType | None, place: Place) -> None:
         thread, now = threading.get_ident(), internals.next_node_number()
         counted = self._counted.get(thread, max(now - 1, 0))
+        self.made_node = counted < now
         if counted >= now:
             return
         self._counted[thread] = now
@@ -158,19 +124,13 @@ class Locator:
         name, site = frame.f_locals["cls"].__name__, current_site(frame)
         return self._trace.record("other", [], [], [], name=name, site=site, module=place.module)
 
-    def _module(self, calls: list[FrameType]) -> str | None:
-        if len(calls) > 1:
-            self._names.of_module(calls[-1].f_locals["self"])
-        return self._names.of_module(calls[0].f_locals["self"]) if calls else None
-
-
-def _site_before_engine(frame: FrameType | None) -> Site | None:
-    """The user's line in a hand-written derivative or a hook; not the line that began backward."""
-    entries = []
-    while frame is not None and frame.f_code is not internals.ENGINE_CALL:
-        entries.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return site_among(entries)
+    def _module(self, stack: Stack) -> str | None:
+        if stack.module is None or stack.root is None:
+            return None
+        module = stack.module.f_locals["self"]
+        if not self._names.knows(module):
+            self._names.add(stack.root.f_locals["self"])
+        return self._names.of_module(module)
 
 
 def follows_gradients(inputs: Sequence[Value]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _recorder_internals as internals
-from nanguard.backends.torch._recorder_call import Call, operands_in, tensors_in
+from nanguard.backends.torch._recorder_call import Call, measurable, operands_in, tensors_in
 from nanguard.backends.torch._recorder_fused import record_steps, updates_statistics
 from nanguard.backends.torch._recorder_memory import Memory, through_storage, window_of
 from nanguard.backends.torch._recorder_ops import Effect, Spec, axes_of, spec_of
@@ -62,7 +62,7 @@ class Tape:
     def add_input(self, tensor: torch.Tensor, name: str) -> None:
         """Declares an argument of the step, whose first axis is likely the batch."""
         if not (self._names.of_tensor(tensor) or isinstance(tensor, torch.nn.Parameter)):
-            self._memory.show(tensor, self.trace.leaf(tensor, "input", name))
+            self._memory.show(tensor, self.trace.leaf(measurable(tensor), "input", name))
 
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         value = self._memory.read(tensor)
@@ -74,17 +74,20 @@ class Tape:
 
     def _call(self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place) -> Call:
         names, operands, inputs = [], [], []
+        # Under `torch.func` only the wrappers, which are not seen here, require gradients.
+        tracked = self.locator.made_node
         for name in spec.reads:
             for operand in operands_in(arguments.get(name)):
                 names.append(name)
                 inputs.append(self._read(operand))
+                tracked = tracked or getattr(operand, "requires_grad", False)
                 if name in spec.writes and spec.op in vocabulary.ELEMENTWISE:
                     operand = operand.detach().clone() if spec.op in _QUOTED else None
                 operands.append(operand)
-        if place.phase == "forward" and not place.module and follows_gradients(inputs):
-            tracked = _differentiable(arguments, spec)
-            place = place if tracked else place._replace(phase="update")
-        return Call(self.trace, func, spec, arguments, place, names, operands, inputs)
+        tracked = tracked and torch.is_grad_enabled()
+        if place.phase == "forward" and not (tracked or place.module) and follows_gradients(inputs):
+            place = place._replace(phase="update")  # clipping, or a hand-written update
+        return Call(self.trace, func, spec, arguments, place, names, operands, inputs, tracked)
 
     def _read(self, operand: Any) -> Value:
         if not isinstance(operand, torch.Tensor):
@@ -101,7 +104,7 @@ class Tape:
     def _new_leaf(self, tensor: torch.Tensor) -> Value:
         trainable = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         role, name = self._names.of_tensor(tensor) or ("parameter" if trainable else "input", "")
-        return self.trace.leaf(tensor, role, name)
+        return self.trace.leaf(measurable(tensor), role, name)
 
     def _fetches_data(self, spec: Spec, arguments: dict[str, Any]) -> bool:
         """Whether this cuts a batch from a data set. The batch is then the leaf, not the set."""
@@ -121,6 +124,8 @@ class Tape:
         self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place
     ) -> Finish | None:
         source = arguments[spec.reads[0]]
+        if not isinstance(source, torch.Tensor):
+            return None
         if spec.key == "detach":
             if place.delivers:
                 self.trace.target(Role.GRADIENT, self._memory.read(source))
@@ -141,7 +146,7 @@ class Tape:
             record = call.record(op, call.inputs[:1], [source], outputs, axes=axes, remap=remap)
             for tensor, value in zip(outputs, record.outputs, strict=True):
                 self._memory.show(tensor, value)
-            self._link(call, record, outputs)
+            self._link(call, record, [])
 
         return finish
 
@@ -151,7 +156,7 @@ class Tape:
 
     def _finish(self, call: Call, result: Any) -> None:
         spec, arguments = call.spec, call.arguments
-        written = [each for name in spec.writes for each in tensors_in(arguments.get(name))]
+        written = _written(spec, arguments)
         fresh = [each for each in tensors_in(result) if not any(each is old for old in written)]
         outputs = fresh + written
         record = record_steps(call, outputs) or _record(call, outputs)
@@ -161,7 +166,7 @@ class Tape:
             self._record_statistics(call)
         if call.place.delivers and record.outputs:
             self.trace.target(Role.GRADIENT, record.outputs[0])
-        self._link(call, record, outputs, written)
+        self._link(call, record, written)
 
     def _record_statistics(self, call: Call) -> None:
         for name in ("running_mean", "running_var"):
@@ -169,26 +174,15 @@ class Tape:
             record = call.record("normalize", inputs, [None, None], [buffer])
             self._memory.write(buffer, record.outputs[0])
 
-    def _link(
-        self,
-        call: Call,
-        record: Record,
-        outputs: list[torch.Tensor],
-        written: list[torch.Tensor] | None = None,
-    ) -> None:
-        if (
-            record.outputs
-            and record.outputs[0].dtype
-            and _differentiable(call.arguments, call.spec)
-        ):
+    def _link(self, call: Call, record: Record, written: list[torch.Tensor]) -> None:
+        if call.tracked and record.outputs and record.outputs[0].dtype:
             self.differentiable = True
-            rebases = any(map(internals.is_view, written or ()))
-            self.locator.claim(record, rebases=rebases)
+            self.locator.claim(record, rebases=any(map(internals.is_view, written)))
 
     def _literal(self, place: Place, tensor: torch.Tensor) -> None:
         self._memory.forget(tensor)
         if not tensor.dim():
-            self._memory.write(tensor, self.trace.leaf(tensor, "constant"))
+            self._memory.write(tensor, self.trace.leaf(measurable(tensor), "constant"))
 
     def _forget(self, args: tuple[Any, ...], result: Any) -> None:
         for tensor in tensors_in([args, result]):
@@ -212,12 +206,8 @@ def _is_copy(value: Value, source: Any, result: torch.Tensor) -> bool:
     return getattr(source, "dtype", None) is result.dtype and value.shape == result.shape
 
 
-def _differentiable(arguments: dict[str, Any], spec: Spec) -> bool:
-    return torch.is_grad_enabled() and any(
-        each.requires_grad
-        for name in (*spec.reads, *spec.writes)
-        for each in tensors_in(arguments.get(name))
-    )
+def _written(spec: Spec, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    return [each for name in spec.writes for each in tensors_in(arguments.get(name))]
 
 
 def _by_element(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
