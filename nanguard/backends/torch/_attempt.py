@@ -1,0 +1,207 @@
+"""One attempted update: it is measured, judged, perhaps mended, and perhaps undone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nanguard.backends.torch import _clip, _consensus, _internals, _replay
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._gauge import Measurement, allow_for_scaler
+from nanguard.backends.torch._intake import scalar
+from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of
+from nanguard.backends.torch._tracing import tracer
+from nanguard.core.decision import NONFINITE, SPIKE
+from nanguard.core.evidence import Fault, Role
+from nanguard.core.monitor import Ruling
+
+if TYPE_CHECKING:
+    from nanguard.backends.torch._gate import Gate
+
+
+class Attempt:
+    measurement: Measurement
+    ruling: Ruling
+
+    def __init__(self, gate: Gate, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+        self.judged = False
+        self.stage: Pairs = []  # what a replay must load, to see what the bad step saw
+        self._gate = gate
+        self._closure: _replay.Call | None = None
+        self._undo: Snapshot | None = None
+        self._signs: Sequence[float] = ()
+        # The first bad evaluation of a closure after its first, and how to repeat it.
+        self._mishap: tuple[Measurement, Pairs, _replay.Call | None] | None = None
+        self._abandoned = self._only_closure = False
+
+    def expect(self, closure: _replay.Call | None) -> None:
+        if self._mishap is None:
+            self._closure = closure
+
+    def admit(self, loss: Any = None) -> bool:
+        """Judges the step, and mends it where the policy says so. True if the update may run."""
+        gate = self._gate
+        with tracer.paused():
+            verify = gate.monitor.verification_due()
+            for buffers in gate.buffers if verify else ():
+                buffers.index()
+            self.measurement = measurement = self._measure(loss, verify)
+            self._judge()
+            self.judged = True
+            reading, _, verdict = self.ruling
+            if verdict.kind:
+                self._handle_incident(verified=verify)
+                reading, _, verdict = self.ruling
+            if not verdict.apply or reading.excused or measurement.overflowed:
+                return False
+            if measurement.doubtful and self._undo is None:
+                self._undo = Snapshot(self.optimizer, gate.parameters)
+            return True
+
+    def prepare_undo(self) -> None:
+        with tracer.paused():
+            self._undo = Snapshot(self.optimizer, self._gate.parameters)
+
+    def reconsider(self, loss: Any) -> None:
+        """A line search may back away from a bad point, so only its result is judged."""
+        with tracer.paused():
+            measurement = self._measure(loss, verify=False, confer=False)
+            if self._mishap is None and measurement.evidence.reading().nonfinite:
+                stage = copies_of(self._gate.parameters.tensors)
+                self._mishap = measurement, stage, self._closure
+
+    def abandon(self) -> bool:
+        """After an error in the optimizer: True if a bad evaluation explains it."""
+        self._abandoned = self._mishap is not None and self._undo is not None
+        return self._abandoned and self._gate.monitor.policy.action != "warn"
+
+    def conclude(self) -> None:
+        """Verifies the result where that is needed, and brings buffers and scaler in line."""
+        gate = self._gate
+        if self._undo is not None:
+            self._verify(self._undo)
+        reading, _, verdict = self.ruling
+        evidence, ranks = self.measurement.evidence, gate.ranks
+        if verdict.kind and ranks is not None:
+            evidence.origin = _consensus.find_origin(ranks, self.measurement, self._signs)
+        for buffers in gate.buffers:
+            if buffers.present:
+                if not verdict.apply:
+                    buffers.restore(self._bad_buffers(), whole=True)
+                buffers.keep()
+        if gate.scaler is not None and not (verdict.apply or reading.fatal):
+            # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
+            for flag in _internals.overflow_flags(gate.scaler, self.optimizer):
+                flag.zero_()
+
+    def calls(self) -> list[_replay.Call]:
+        """What to replay: the call that went bad, or all that fed this update."""
+        passes = self.measurement.culprits or self.measurement.passes
+        calls = [each.call for each in passes] or [_replay.thread.call]
+        if self._only_closure or None in calls:
+            calls = [self._closure if len(calls) == 1 or calls[-1] is None else None]
+        return [] if None in calls else list(dict.fromkeys(filter(None, calls)))
+
+    def _measure(self, loss: Any, verify: bool, confer: bool = True) -> Measurement:
+        gate = self._gate
+        passes = gate.intake.take()
+        stated = gate.guard._observed.take(gate)
+        if not (stated or passes) and isinstance(loss, torch.Tensor | float):
+            stated = [loss if isinstance(loss, float) else scalar(loss)]
+        measurement = gate.gauge.measure(self.optimizer, passes, stated, gate.scaler, verify)
+        if confer and gate.intake.ranks is not None:
+            self._signs, ranks = _consensus.suspicion(measurement), gate.ranks
+            if ranks is None:
+                _consensus.trust_only_gradients(measurement)
+            else:
+                _consensus.agree(ranks, measurement)
+        if measurement.overflowed:
+            allow_for_scaler(measurement)
+        return measurement
+
+    def _judge(self, *, unfixable: bool = False) -> None:
+        reading = self.measurement.evidence.reading()
+        if unfixable or self.measurement.overflowed:
+            reading = reading._replace(unfixable=True)
+        self.ruling = self._gate.monitor.judge(reading)
+
+    def _handle_incident(self, verified: bool) -> None:
+        gate, measurement = self._gate, self.measurement
+        if self.ruling.verdict.kind != SPIKE and not verified:
+            self._add_faults(gate.gauge.dead_weights(self.optimizer))
+        verdict = self.ruling.verdict
+        names, gradients = gate.parameters.gradients()
+        if verdict.kind == NONFINITE:
+            self._mark_targets()
+            if verdict.apply and gate.monitor.policy.replay:
+                self.stage = copies_of(gate.parameters.tensors, "cpu")
+                for buffers in gate.buffers:
+                    self.stage += [(tensor, old.clone()) for tensor, old in buffers.earlier()]
+        if verdict.sanitize:
+            self._sanitize(names, gradients)
+        elif verdict.apply and verdict.scale < 1.0:
+            # The script's own clipping may have done some of the work already.
+            wanted = verdict.scale * self.ruling.reading.norm
+            if wanted < measurement.norm_now:
+                _clip.multiply(gradients, wanted / measurement.norm_now)
+
+    def _sanitize(self, names: Sequence[str], gradients: Sequence[torch.Tensor]) -> None:
+        limit, ranks = self.measurement.evidence.limit, self._gate.ranks
+        _clip.zero_bad_elements(gradients, limit)
+        too_large = scan_tensors(names, gradients).norm > limit
+        if ranks.any(too_large) if ranks else too_large:
+            _clip.zero_bad_elements(gradients, 0.0)
+        for buffers in self._gate.buffers:
+            buffers.restore(self._bad_buffers(), whole=False)
+
+    def _verify(self, undo: Snapshot) -> None:
+        gate, verdict = self._gate, self.ruling.verdict
+        if verdict.apply and not self.measurement.overflowed:
+            faults = undo.spoiled_since(self.optimizer)
+            if faults and gate.monitor.policy.action != "warn":
+                self._mark_result(faults)
+            # Replicas reach the same result by themselves. Shards have to confer.
+            failed = self._add_faults(faults, ask=gate.ranks is not None and gate.ranks.sharded)
+            if (failed or self._abandoned) and self._mishap is not None and gate.ranks is None:
+                self.measurement, self.stage, self._closure = self._mishap
+                self._only_closure = True
+                self._judge(unfixable=True)
+        if not self.ruling.verdict.apply:
+            undo.restore(self.optimizer)
+
+    def _add_faults(self, faults: Sequence[Fault], ask: bool = True) -> bool:
+        ranks, evidence = self._gate.ranks, self.measurement.evidence
+        if faults and self._signs:
+            self._signs = [*self._signs[:1], True, *self._signs[2:]]
+        if ask and ranks is not None and ranks.any(bool(faults)):
+            faults = _consensus.share_faults(ranks, faults)
+        if faults:
+            evidence.faults = [*evidence.faults, *faults]
+            self._judge()
+        return bool(faults)
+
+    def _bad_buffers(self) -> set[str]:
+        faults = self.measurement.evidence.faults
+        return {fault.name for fault in faults if fault.role is Role.BUFFER}
+
+    def _mark_targets(self) -> None:
+        """Shows a running recorder what went bad outside the backward pass."""
+        if tracer.recorder is None:
+            return
+        bad = self._bad_buffers()
+        for buffers in self._gate.buffers:
+            for name, tensor in zip(*buffers.current(), strict=True):
+                if name in bad:
+                    tracer.target(Role.BUFFER, tensor)
+        if not self.measurement.culprits:
+            for gradient in self._gate.parameters.gradients()[1]:
+                tracer.target(Role.GRADIENT, gradient)
+
+    def _mark_result(self, faults: Sequence[Fault]) -> None:
+        bad, parameters = {fault.name for fault in faults}, self._gate.parameters
+        for name, tensor in zip(parameters.names, parameters.tensors, strict=True):
+            if name in bad:
+                tracer.target(Role.RESULT, tensor)

@@ -1,0 +1,128 @@
+"""Clipping that neither overflows nor spreads a NaN, and the guard's own edits of gradients."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nanguard.backends.torch import _internals
+from nanguard.backends.torch._deferred_scan import collect, scan_later
+from nanguard.backends.torch._parameters import local
+from nanguard.backends.torch._ranks import ranks_sharing
+from nanguard.backends.torch._tracing import tracer
+from nanguard.core.clipping import check_max_norm
+from nanguard.core.stats import ScanResult
+from nanguard.core.tree import flatten
+from nanguard.diagnosis.replay import replaying
+
+# Down to here, a factor keeps its full precision in the float32 that kernels multiply by.
+_SMALLEST_FACTOR = 1e-30
+
+
+class Clipping(NamedTuple):
+    serial: int
+    ids: list[int]  # of the gradients
+    before: Any  # their scan
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.serial = 0
+        self.recent: deque[Clipping] = deque(maxlen=8)
+
+
+thread = _Thread()
+
+
+def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]:
+    """Scales gradients in place, so that their joint L2 norm is at most `max_norm`.
+
+    `grads` is a tensor or a tree of them. A parameter, or a model, stands for its gradients.
+    Returns `grads` and the norm from before, as a float64 tensor. The norm covers the finite
+    elements and cannot overflow; a NaN or Inf stays where it is, for the guard to find.
+    """
+    check_max_norm(max_norm)
+    grads = list(grads) if isinstance(grads, Iterator) else grads
+    tensors = _gradients_in(grads)
+    with tracer.paused():
+        scan = scan_later([""] * len(tensors), tensors)
+        ranks = ranks_sharing(tensors)
+        if ranks is None and not isinstance(scan, ScanResult):
+            norm = scan.norm
+            _multiply_on_device(tensors, (max_norm / norm).clamp(max=1.0))
+        else:
+            total = collect([scan])[0][0].norm if ranks else scan.norm
+            if ranks is not None:
+                total = ranks.total_norm([row[0] for row in ranks.gather([total])])
+            if total > max_norm:
+                multiply(tensors, float(max_norm) / total)
+            norm = torch.scalar_tensor(total, dtype=torch.float64, device="cpu")
+    if not replaying():
+        thread.serial += 1
+        thread.recent.append(Clipping(thread.serial, list(map(id, tensors)), scan))
+    return grads, norm
+
+
+def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
+    """Even a tiny factor must not round to 0, which would turn an Inf into NaN."""
+    values = [each if _is_simple(each) else _stored(each) for each in tensors]
+    while values and 0 < factor < _SMALLEST_FACTOR:
+        _internals.multiply_all(values, _SMALLEST_FACTOR)
+        factor /= _SMALLEST_FACTOR
+    if values:
+        _internals.multiply_all(values, factor)
+
+
+def zero_bad_elements(tensors: Sequence[torch.Tensor], limit: float) -> None:
+    for tensor in tensors:
+        if tensor.is_sparse:
+            tensor.copy_(tensor.coalesce())  # Duplicates may overflow only in their sum.
+        values = _stored(tensor)
+        largest = min(limit, torch.finfo(values.dtype).max)
+        values.masked_fill_(~(values.abs() <= largest), 0)
+
+
+def _multiply_on_device(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for values in map(_stored, tensors):
+        groups.setdefault((values.device, values.dtype), []).append(values)
+    for (device, dtype), group in groups.items():
+        if dtype == torch.float16:  # The factor is rounded to the gradients' dtype.
+            root = factor.sqrt().to(device)
+            _internals.multiply_all(group, root)
+            _internals.multiply_all(group, root)
+        else:
+            _internals.multiply_all(group, factor.to(device))
+
+
+def _gradients_in(tree: Any) -> list[torch.Tensor]:
+    if type(tree) is list and all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) for each in tree
+    ):
+        found = tree
+    else:
+        found = list(tree.parameters()) if isinstance(tree, torch.nn.Module) else flatten(tree)[1]
+        for leaf in found:
+            if not isinstance(leaf, torch.Tensor):
+                raise TypeError(f"grads must hold torch tensors, not {type(leaf).__name__}")
+    gradients = (each.grad if _is_trained(each) else each for each in found)
+    return list({id(each): each for each in gradients if each is not None}.values())
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and not tensor.requires_grad and not tensor.is_sparse
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    values = local(tensor)
+    if values.is_sparse:
+        return _internals.sparse_values(values)
+    return values if values.layout == torch.strided else values.values()

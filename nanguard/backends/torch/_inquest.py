@@ -1,0 +1,64 @@
+"""What it takes to explain one incident, and how the other ranks help."""
+
+from __future__ import annotations
+
+from nanguard.backends.torch import _intake, _ranks, _replay
+from nanguard.backends.torch._attempt import Attempt
+from nanguard.backends.torch._gate import Gate
+from nanguard.backends.torch._tracing import tracer
+from nanguard.core.monitor import Case
+from nanguard.diagnosis.trace import Trace
+
+
+class Inquest:
+    """Only the rank where a fault arose explains it, but all ranks replay the step together.
+
+    The step may hold collectives, of DDP, FSDP or the script, which one rank alone would hang in.
+    """
+
+    def __init__(self, gate: Gate, attempt: Attempt, case: Case) -> None:
+        self.gate = gate
+        self.case = case
+        self._calls = calls = attempt.calls()
+        self._stage = attempt.stage
+        self._update = calls[-1].updates if calls else 0
+        self._ranks = gate.ranks
+        self._conferred = self._ranks is None or case.kind != "nonfinite"
+        self._able = bool(calls) and all(call.replayable for call in calls)
+        self.trace = tracer.trace_for(gate)
+        self.replay = self._lead if self._able else None
+        self.batch = calls[-1].batch if calls and any(calls[-1].batch) else None
+
+    def attend(self) -> None:
+        """On the other ranks: waits to hear whether the step is to be replayed."""
+        if self.case.evidence.origin not in (None, _ranks.rank()) and self._confer(wanted=False):
+            with self.gate.shield("the diagnosis"):
+                self._run()
+
+    def release_ranks(self) -> None:
+        """On the rank of origin, once it has its diagnosis."""
+        self._confer(wanted=False)
+
+    def adjourn(self) -> None:
+        """A launcher kills all ranks when one exits, so none may raise before all have reported."""
+        if self._ranks is not None:
+            self._ranks.any(False)
+
+    def _lead(self) -> Trace | None:
+        return self._run() if self._ranks is None or self._confer(wanted=True) else None
+
+    def _confer(self, wanted: bool) -> bool:
+        if self._conferred or self._ranks is None:
+            return False
+        self._conferred = True
+        wants, able = zip(*self._ranks.gather([wanted, self._able]), strict=True)
+        return any(wants) and all(able)
+
+    def _run(self) -> Trace | None:
+        gate = self.gate
+        try:
+            return _replay.replay(
+                self._calls, self._update, gate.parameters, self._stage, gate.shield
+            )
+        finally:
+            _intake.forget_replay()

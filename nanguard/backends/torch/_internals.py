@@ -1,0 +1,131 @@
+"""Every private part of PyTorch that protection relies on, with the reason for each."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+
+# The one way to copy many tensors in a few launches.
+copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any] = torch._foreach_copy_
+multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
+
+_FORWARD_HOOK_KEY = -1  # the ids of PyTorch's own handles count up from 0
+
+
+def intercept(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in for `original` that calls `handler(original, ...)`.
+
+    `torch.compile` passes over the handler and still compiles `original`. The public
+    `torch.compiler.disable` offers only all or nothing.
+    """
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        compiler = set_eval_frame(None)
+        if compiler is None:
+            return handler(original, *args, **kwargs)
+        try:
+            return handler(functools.partial(_compiled, compiler, original), *args, **kwargs)
+        finally:
+            set_eval_frame(compiler)
+
+    hidden = torch.compiler.disable(stand_in, recursive=False)
+    # Without this, `torch.compile(stand_in)` would take `disable` off again.
+    vars(hidden).pop("_torchdynamo_orig_callable", None)
+    marks = dict(vars(hidden))
+    functools.update_wrapper(hidden, original)
+    vars(hidden).update(marks, __wrapped__=original)
+    return hidden
+
+
+def _compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_eval_frame(None)
+
+
+def inside_backward() -> bool:
+    """Reentrant checkpointing starts backward passes within the real one."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place edits, except those through `.data` and those of BatchNorm's kernels."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live table: `named_buffers` is too slow for every step, and cannot be written."""
+    return module._buffers
+
+
+def set_forward_hook(hook: Callable[..., None] | None) -> None:
+    """Sets or clears our one hook before all modules.
+
+    The public function takes a new key each time, which makes compiled functions compile again.
+    """
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    if hook is None:
+        hooks.pop(_FORWARD_HOOK_KEY, None)
+    else:
+        hooks[_FORWARD_HOOK_KEY] = hook
+
+
+def allow_forward_hook() -> None:
+    """Compiled modules warn that such a hook fires once more, which ours does not mind."""
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def note_step_called(optimizer: torch.optim.Optimizer) -> None:
+    """Without this, a scheduler takes a skipped first step for a wrong order of calls."""
+    optimizer._opt_called = True
+
+
+def rebind_step(wrapper: Any, optimizer: torch.optim.Optimizer) -> None:
+    """With a scaler, accelerate's wrapper keeps putting back the `step` that it first saw."""
+    if "_optimizer_original_step_method" in vars(wrapper):
+        from accelerate.optimizer import patch_optimizer_step
+
+        wrapper._optimizer_original_step_method = optimizer.step
+        wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor:
+    """`get_scale` would cost a host sync."""
+    return scaler._scale
+
+
+def overflow_flags(
+    scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
+) -> list[torch.Tensor]:
+    """One for each device: whether the scaler will skip this update and lower its scale."""
+    return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+
+
+def may_leave_early(wrapper: torch.nn.Module) -> bool:
+    """Under `DistributedDataParallel.join`, a rank out of data answers only DDP's collectives."""
+    return bool(wrapper._join_config.enable)
+
+
+# Hides a hook's own operations from a recorder that it does not know of.
+unrecorded = torch.utils._python_dispatch._disable_current_modes
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The public `values` refuses an uncoalesced tensor, and coalescing makes a copy."""
+    return tensor._values()
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    """False for the shell that TorchScript leaves while it assembles a module."""
+    return "_modules" in vars(module) and "_parameters" in vars(module)

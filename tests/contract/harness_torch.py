@@ -1,0 +1,72 @@
+import numpy as np
+import torch
+from harness import FEATURES, Run
+
+from nanguard.backends.torch import Guard, clip_by_global_norm
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.full((FEATURES, 1), 0.1))
+        self.b = torch.nn.Parameter(torch.zeros(1))
+        self.register_buffer("mean", torch.zeros(FEATURES))
+
+    def forward(self, x, y, scale, shift, root):
+        self.mean.lerp_(x.mean(dim=0), 0.1)
+        error = ((x @ self.w + self.b - y) ** 2).mean()
+        return scale * error + shift + 1e-3 * (root * (self.w**2).sum()).sqrt()
+
+
+class Loop(Run):
+    Guard = Guard
+    framework = "torch"
+
+    def __init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True):
+        self.model = Model()
+        kind = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[optimizer]
+        self.optimizer = kind(self.model.parameters(), lr=lr)
+        self.observe = guard.observe if guard and not watch else lambda loss: loss
+        if guard:
+            guard.protect(self.optimizer, self.model)
+        self.train = guard.watch(self.update) if guard and watch else self.update
+
+    def differentiate(self, *batch):
+        self.optimizer.zero_grad()
+        loss = self.observe(self.model(*batch))
+        loss.backward()
+        return loss
+
+    def update(self, *batch):
+        loss = self.differentiate(*batch)
+        self.optimizer.step()
+        return loss
+
+    def step(self, batch):
+        self.train(*map(torch.tensor, batch))
+
+    def weights(self):
+        return [each.detach().numpy().copy() for each in self.model.parameters()]
+
+    def state(self):
+        moments = [value for state in self.optimizer.state.values() for value in state.values()]
+        return [each.numpy().copy() for each in (*self.model.state_dict().values(), *moments)]
+
+    def set_lr(self, lr):
+        self.optimizer.param_groups[0]["lr"] = lr
+
+    def set_w(self, w):
+        self.model.w.data.copy_(torch.as_tensor(w))
+
+
+class Closure(Loop):
+    def update(self, *batch):
+        return self.optimizer.step(lambda: self.differentiate(*batch))
+
+
+RUNS = {"loop": Loop, "closure": Closure}
+
+
+def clip(arrays, max_norm):
+    clipped, norm = clip_by_global_norm([torch.tensor(np.array(each)) for each in arrays], max_norm)
+    return [each.numpy() for each in clipped], float(norm)
