@@ -1,0 +1,128 @@
+"""Every use of TensorFlow's and Keras's private API outside the recorder, with its reason."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client import session
+from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import tf_stack
+
+from nanguard.backends.tensorflow._hooks import replaced
+from nanguard.core.sites import Site, current_site, site_among
+
+# What is hooked, as (class, method). No callback may run inside a compiled step, so the host has
+# to be there when a call begins and ends; and nothing public tells of a write to a variable.
+FUNCTION_CALL = polymorphic_function.Function, "__call__"
+GRAPH_CALL = concrete_function.ConcreteFunction, "_call_flat"
+SESSION_RUN = session.BaseSession, "run"
+VARIABLE_WRITES = [
+    (owner, name)
+    for owner in (
+        resource_variable_ops.BaseResourceVariable,
+        resource_variable_ops.ResourceVariable,
+    )
+    for name in ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_nd_update")
+    if name in vars(owner)  # TensorFlow itself patches some of them onto the subclass
+]
+ITERATOR_DRAWS = [
+    (iterator_ops.OwnedIterator, name) for name in ("_next_internal", "get_next_as_optional")
+]
+KERAS_WRITE = "_direct_assign"  # `assign` is also called in stateless scopes, and writes nothing
+# Where `compat.v1` optimizers keep their learning rate; they have no accessor.
+V1_RATES = ("_learning_rate", "_lr")
+
+
+def private_variable(value: Any, name: str) -> tf.Variable:
+    """A variable that no strategy mirrors, and that no `tf.function` or collection learns of."""
+    with tf.init_scope(), tf.name_scope("nanguard"):
+        return resource_variable_ops.ResourceVariable(
+            value, trainable=False, collections=[], name=name
+        )
+
+
+def native(variable: Any) -> Any:
+    """The `tf.Variable` behind a Keras variable. Its `value` may be a tensor, under autocast."""
+    return variable._value if hasattr(type(variable), KERAS_WRITE) else variable
+
+
+def graphs_in_reach() -> list[tf.Graph]:
+    """The graph being built, then those around it whose tensors it may use; none if eager.
+
+    The branch of a `cond` sees its function's tensors. A `tf.function` must not use its caller's,
+    because its trace is kept for other callers.
+    """
+    if tf.executing_eagerly():
+        return []
+    graphs = [tf.compat.v1.get_default_graph()]
+    while getattr(graphs[-1], "is_control_flow_graph", False):
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
+
+
+def in_xla() -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def exporting() -> bool:
+    """Whether a SavedModel is being written, which refuses variables that no object tracks."""
+    return save_context.in_save_context()
+
+
+def user_site() -> Site | None:
+    """The user's running line. While tracing, only TensorFlow can map AutoGraph's code back."""
+    if tf.executing_eagerly():
+        return current_site()
+    frames = reversed(list(tf_stack.extract_stack()))
+    return site_among((frame.filename, frame.lineno, frame.name) for frame in frames)
+
+
+def set_default(placeholder: tf.Tensor, value: Any) -> None:
+    """Changes a `placeholder_with_default` in a function that is still being traced."""
+    with placeholder.graph.as_default(), tf.control_dependencies(None):
+        placeholder.op._update_input(0, tf.constant(value))
+
+
+def v1_control_flow() -> contextlib.AbstractContextManager[None]:
+    """Reference variables cannot enter the newer `cond`. The public switch is for all time."""
+    return replaced(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+
+
+def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Created inside a `cond`, a `compat.v1` optimizer's variables would get other names."""
+    with tf.init_scope():
+        optimizer._create_slots(list(variables))
+
+
+def non_slot_variables(optimizer: Any) -> list[Any]:
+    """Such as Adam's powers of beta. `variables()` fails in a `tf.function`."""
+    return list(optimizer._non_slot_variables())
+
+
+def v1_epsilon(optimizer: Any) -> Any:
+    return getattr(optimizer, "_epsilon", None)
+
+
+def built_on(optimizer: Any) -> list[Any]:
+    """The variables that a Keras optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def keras_rate(optimizer: Any, rate: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes a Keras optimizer use `rate`, without touching its variable or its schedule."""
+    return replaced(optimizer, "_get_current_learning_rate", lambda: rate)
+
+
+@contextlib.contextmanager
+def spare_seeds() -> Iterator[None]:
+    """After `set_seed`, eager random ops take their seeds from one sequence: leave it alone."""
+    with replaced(context.context(), "_rng", random.Random(0)):
+        yield

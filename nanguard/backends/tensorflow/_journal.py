@@ -1,0 +1,133 @@
+"""A gate's journal, kept in variables that only the guard knows of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._internals import private_variable
+from nanguard.backends.tensorflow._variables import Store
+from nanguard.core import journal
+from nanguard.core.evidence import Role
+from nanguard.core.journal import ArrayOps, Journal, JournalReader, Layout
+from nanguard.core.monitor import Case, Monitor
+from nanguard.core.ops import Ops
+from nanguard.core.sites import Site
+
+Slot = tuple[Role, str]
+
+OPS = Ops(tf.where, tf.logical_not, tf.maximum, tf.sqrt)
+ARRAY_OPS = ArrayOps(
+    floats=lambda scalars: tf.stack([tf.cast(each, tf.float32) for each in scalars]),
+    integers=lambda scalars: tf.stack([tf.cast(each, tf.int32) for each in scalars]),
+    concat=lambda arrays: tf.concat(list(arrays), 0),
+    put_row=lambda matrix, at, row: tf.tensor_scatter_nd_update(matrix, [[at]], [row]),
+)
+
+# The journal's shape is fixed by the first trace, and a later one may have more to watch.
+_SPARE_SLOTS = 16
+_SPARE: Slot = (Role.CHECK, "(one of several)")
+
+
+class Inbox(NamedTuple):
+    """What the host knows of the coming step, and the graph cannot see."""
+
+    has_loss: Any = False
+    loss: Any = 0.0
+    faulty: Any = False
+    fatal: Any = False
+
+
+class GraphJournal:
+    def __init__(self, monitor: Monitor, gradients: Sequence[str], others: Sequence[Slot]) -> None:
+        known = list(dict.fromkeys(others))
+        self._others = known + [_SPARE] * _SPARE_SLOTS
+        self._places = {slot: place for place, slot in enumerate(known)}
+        self._reader = JournalReader(monitor, Layout(gradients, self._others))
+        self._blank = [*_stored(journal.blank(self.layout)), np.float32(Inbox())]
+        self._variables = [private_variable(each, "journal") for each in self._blank]
+        # What the variables are known to hold.
+        self._store: Store | None = None
+        self._step = self._incidents = 0
+        self._inbox = Inbox()
+
+    @property
+    def layout(self) -> Layout:
+        return self._reader.layout
+
+    def set_site(self, site: Site | None) -> None:
+        self._reader.layout = self.layout._replace(site=site)
+
+    def row_of(self, slot: Slot) -> int:
+        """The slot's place among `layout.slots`."""
+        if slot not in self._places and len(self._places) < len(self._others) - 1:
+            self._others[len(self._places)] = slot
+            self._places[slot] = len(self._places)
+        return 1 + len(self.layout.gradients) + self._places.get(slot, len(self._others) - 1)
+
+    # In the graph.
+
+    def load(self) -> tuple[Journal, Inbox]:
+        def read() -> list[tf.Tensor]:
+            return [variable.read_value() for variable in self._variables]
+
+        def blank() -> list[tf.Tensor]:
+            return [tf.constant(each) for each in self._blank]
+
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            values = read()
+        else:  # a v1 graph may be exported, and run where no hook initialises the variables
+            ready = tf.reduce_all([variable.is_initialized() for variable in self._variables[:4]])
+            with tf.control_dependencies([self._ensure_inbox()]):
+                values = tf.cond(ready, read, blank)
+        counters, state, steps, incidents, inbox = values
+        has_loss, loss, faulty, fatal = tf.unstack(inbox)
+        return (
+            Journal(tf.cast(counters, tf.int32), state, steps, tf.cast(incidents, tf.int32)),
+            Inbox(has_loss > 0.0, loss, faulty > 0.0, fatal > 0.0),
+        )
+
+    def _ensure_inbox(self) -> tf.Tensor:
+        inbox = self._variables[4]
+        return tf.cond(
+            inbox.is_initialized(),
+            inbox.read_value,
+            lambda: tf.identity(inbox.assign(self._blank[4])),
+        )
+
+    def save(self, contents: Journal) -> list[Any]:
+        return [
+            variable.assign(tf.cast(value, variable.dtype), read_value=False)
+            for variable, value in zip(self._variables, contents, strict=False)
+        ]
+
+    # On the host.
+
+    def send(self, store: Store, inbox: Inbox) -> None:
+        """Brings the variables up to date, before the graph runs."""
+        monitor = self._reader.monitor
+        if store is not self._store or monitor.changed or monitor.step != self._step:
+            store.write(self._variables, [*_stored(self._reader.restart()), np.float32(inbox)])
+            self._store, self._step, self._incidents = store, monitor.step, 0
+        elif inbox != self._inbox:
+            store.write(self._variables[4:], [np.float32(inbox)])
+        self._inbox = inbox
+
+    def receive(self, store: Store) -> list[Case] | None:
+        """The cases since the last call; None if the graph has not run."""
+        counters, state, steps = map(np.asarray, store.read(self._variables[:3]))
+        if counters[0] == self._step:
+            return None
+        incidents = self._blank[3]
+        if counters[1] != self._incidents:
+            incidents = np.asarray(store.read(self._variables[3:4])[0])
+        self._step, self._incidents = counters.tolist()
+        return self._reader.read(Journal(counters, state, steps, incidents))
+
+
+def _stored(contents: Journal) -> list[np.ndarray]:
+    # TensorFlow keeps int32 variables on the host, where XLA on another device cannot reach them.
+    return [each.astype(np.int64) if each.dtype == np.int32 else each for each in contents]

@@ -1,0 +1,171 @@
+"""What the hooks learn of a forward and backward pass, for the update that follows it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._internals import graphs_in_reach
+from nanguard.backends.tensorflow._variables import key
+from nanguard.backends.tensorflow._writes import Kind, Written
+from nanguard.core.sites import Site
+
+if TYPE_CHECKING:
+    from nanguard.backends.tensorflow._gate import Gate
+    from nanguard.backends.tensorflow._recorder import Recorder
+    from nanguard.backends.tensorflow._session_graph import Station
+
+# Eagerly, what no update takes must not pile up.
+_MOST_WAITING = 8
+
+
+@dataclass(eq=False)
+class Backward:
+    losses: Sequence[Any]
+    keys: frozenset[int]  # of the variables
+    gradients: dict[int, Any]  # emptied when a later pass differentiates the same variables
+    sample: weakref.ref[Any]  # one gradient, by which an update can still be recognised
+
+
+class Clip(NamedTuple):
+    """A call of the overflow-proof clip."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    norm: Any
+    site: Site | None
+
+
+class Check(NamedTuple):
+    """A user's `check_numerics`: eagerly one that failed, in a graph any."""
+
+    name: str
+    tensor: Any
+    error: Exception | None = None  # eagerly: to raise, if no update answers for it
+    armed: Any = None  # in a graph: while this is true, a failure raises
+
+
+class Buffer(NamedTuple):
+    written: Written
+    before: tf.Tensor
+
+
+class Pass:
+    """There is one for each thread eagerly, and one for each replica of each graph."""
+
+    def __init__(self, most: int | None = None) -> None:
+        self.backwards: deque[Backward] = deque(maxlen=most)
+        self.clips: deque[Clip] = deque(maxlen=most)
+        self.checks: list[Check] = []
+        self.buffers: dict[int, Buffer] = {}
+        self.observed: Any = None  # the loss, where the user has named it
+        self.scaled: tuple[Any, Any] = (None, None)  # a loss after and before a loss scaler
+        self.tapes = 0  # that are recording
+        self.graph: tf.Graph | None = None  # in which the outermost of them records
+        self.origin: Any = None  # the line that opened it, until an update follows
+        self.recorder: Recorder | None = None
+        self.passes_recorded = 0
+        # After an update: in a graph, whether it was bad; eagerly, what it was found bad in.
+        self.reported: Any = None
+        self.applied: Any = True  # whether the policy let the last update run
+
+    def open(self, origin: Any) -> None:
+        """The outermost tape begins. Gradients that wait for an update are being accumulated."""
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if self.origin is None or not self.backwards or graph is not self.graph:
+            self.buffers = {}
+        self.clips.clear()
+        self.graph, self.origin, self.reported = graph, origin, None
+
+    def note_backward(self, losses: Sequence[Any], sources: Sequence[Any], found: Any) -> None:
+        gradients = {
+            key(source): gradient
+            for source, gradient in zip(sources, found, strict=True)
+            if gradient is not None
+        }
+        if not gradients:
+            return
+        if tf.executing_eagerly():
+            for earlier in self.backwards:
+                if not earlier.keys.isdisjoint(gradients):
+                    earlier.gradients = {}
+        sample = weakref.ref(next(iter(gradients.values())))
+        self.backwards.append(Backward(losses, frozenset(gradients), gradients, sample))
+
+    def note_write(self, written: Written) -> None:
+        """Keeps a buffer's value from before the forward pass. Call before the write."""
+        variable = written.variable
+        if written.kind in (Kind.BUFFER, Kind.TALLY) and id(variable) not in self.buffers:
+            # The write may be in a branch or a loop, whose tensors the update cannot reach.
+            with tf.init_scope() if self.graph is None else self.graph.as_default():
+                self.buffers[id(variable)] = Buffer(written, variable.read_value())
+
+
+@dataclass
+class Notes:
+    """What tracing has shown of one function, its callees included, or of one v1 graph."""
+
+    passes: dict[int, Pass] = field(default_factory=dict)  # by replica
+    gates: dict[Gate, None] = field(default_factory=dict)
+    written: dict[int, Written] = field(default_factory=dict)
+    alarms: dict[Any, None] = field(default_factory=dict)  # checks that cannot raise by themselves
+    stations: list[Station] = field(default_factory=list)  # of a v1 graph
+    xla: bool = False
+
+    def include(self, callee: Notes) -> None:
+        self.gates.update(callee.gates)
+        self.written.update(callee.written)
+        self.alarms.update(callee.alarms)
+        self.xla |= callee.xla
+
+
+class _Eager(threading.local):
+    def __init__(self) -> None:
+        self.current = new_eager_pass()
+
+
+def new_eager_pass() -> Pass:
+    return Pass(_MOST_WAITING)
+
+
+eager = _Eager()
+# On the graph itself, since notes hold its tensors, and a weak mapping would never let go.
+_ATTRIBUTE = "_nanguard_notes"
+
+
+def notes_of(graph: tf.Graph) -> Notes | None:
+    return getattr(graph, _ATTRIBUTE, None)
+
+
+def current_notes() -> Notes:
+    """Those of the graph that is being built."""
+    graph = graphs_in_reach()[-1]
+    if notes_of(graph) is None:
+        setattr(graph, _ATTRIBUTE, Notes())
+    return getattr(graph, _ATTRIBUTE)
+
+
+def current_pass() -> Pass:
+    if tf.executing_eagerly():
+        return eager.current
+    return current_notes().passes.setdefault(_replica(), Pass())
+
+
+def _replica() -> int:
+    context = tf.distribute.get_replica_context()
+    if context is None or not tf.distribute.has_strategy():
+        return 0
+    # Each replica is traced in a thread of its own, except where one trace serves them all.
+    return int(tf.get_static_value(context.replica_id_in_sync_group) or 0)
+
+
+def in_reach(tensor: Any) -> bool:
+    """Whether the graph that is being built can use the tensor."""
+    graph = getattr(getattr(tensor, "values", tensor), "graph", None)
+    return graph is None or any(graph is each for each in graphs_in_reach())

@@ -1,0 +1,180 @@
+"""Builds a guarded update into a v1 graph, where all that belongs to it is found by ancestry."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow import _ancestry as ancestry
+from nanguard.backends.tensorflow import _dispatch, _internals
+from nanguard.backends.tensorflow._gate import Gate
+from nanguard.backends.tensorflow._passes import Check, Pass, current_notes, current_pass
+from nanguard.backends.tensorflow._reductions import values_of
+from nanguard.backends.tensorflow._update import Suspects, Update, take_suspects, total
+from nanguard.backends.tensorflow._variables import is_inexact
+from nanguard.core.evidence import Role
+
+_HALTED = (
+    "nanguard has stopped this run, and could not raise its own error because the update was "
+    "not run by Session.run in the process that built it"
+)
+
+
+@dataclass(eq=False)
+class Station:
+    """One guarded update in a v1 graph."""
+
+    gate: Gate
+    marker: tf.Operation  # runs whenever the update does
+    targets: list[tuple[Role, Any]]  # for a trace
+    judged: Collection[tf.Operation]  # whose non-finite results make the step bad
+    accumulators: Collection[tf.Operation]
+    loss: Any
+    loss_only: Collection[tf.Operation]  # placeholders that the update itself does not need
+    replayable: bool
+    drawn: Sequence[tf.Tensor]  # batches and random numbers that the graph draws for itself
+    draws: Sequence[tf.Tensor]  # their values in a bad step, and nothing in a good one
+
+    def answers_for(self, check: Check) -> bool:
+        return check.tensor.op in self.judged
+
+    def feed_for(self, feed: dict[Any, Any]) -> dict[Any, Any]:
+        """Keeps the guard from asking for a placeholder that the user has had no need to feed."""
+        if not self.loss_only:
+            return {}
+        fed = {each if isinstance(each, str) else getattr(each, "name", None) for each in feed}
+        missing = any(op.outputs[0].name not in fed for op in self.loss_only)
+        return {self.loss: 0.0} if missing else {}
+
+
+def build(gate: Gate, update: Update) -> list[Any]:
+    """The operations that make up the training step."""
+    graph = tf.compat.v1.get_default_graph()
+    top_level = ancestry.at_top_level(tf.no_op(name="nanguard/position"))
+    gradients = list(update.gradients.values())
+    upstream = ancestry.ancestors([*gradients, tf.no_op(name="nanguard/dependencies")])
+    suspects = _suspects(update, upstream)
+    with contextlib.nullcontext() if graph.building_function else _internals.v1_control_flow():
+        outcome = _dispatch.build(gate, update, suspects)
+        done = list(outcome.done)
+        if top_level:  # else the run would be frozen, and silent about it
+            done.append(tf.debugging.Assert(~outcome.halted_before, [_HALTED], name="nanguard"))
+        stateful = [op for op in upstream if ancestry.draws_data(op) or ancestry.is_random(op)]
+        drawn = [each for op in stateful if ancestry.at_top_level(op) for each in op.outputs]
+        draws = _on_incident(outcome.bad, drawn) if top_level and drawn else []
+    loss_ops = ancestry.ancestors([] if suspects.loss is None else [suspects.loss])
+    targets = _targets(update, suspects)
+    station = Station(
+        gate,
+        _outermost(done[0]),
+        targets,
+        {*(each.op for role, each in targets if tf.is_tensor(each)), *_losses(suspects)},
+        ancestry.ancestors(gradients, control=False) - loss_ops,
+        suspects.loss,
+        list(filter(ancestry.is_placeholder, loss_ops - upstream)),
+        top_level and all(map(ancestry.at_top_level, filter(ancestry.draws_data, stateful))),
+        drawn if draws else [],
+        draws,
+    )
+    current_notes().stations.append(station)
+    return done
+
+
+def _suspects(update: Update, upstream: Collection[tf.Operation]) -> Suspects:
+    """The graph's pass holds all that was ever built in it; this picks the update's share."""
+    everything, own = current_pass(), Pass()
+    feeding = ancestry.ancestors(update.gradients.values(), control=False)
+    backwards = [
+        each
+        for each in everything.backwards
+        if any(
+            ancestry.op_of(g) in feeding for k, g in each.gradients.items() if k in update.gradients
+        )
+        and all(map(ancestry.at_top_level, [*each.losses, *each.gradients.values()]))
+    ]
+    if len(backwards) == 1:
+        own.backwards.extend(backwards)
+    own.clips.extend(each for each in everything.clips if ancestry.at_top_level(each.norm))
+    own.observed, everything.observed = everything.observed, None
+    losses = [loss for each in backwards for loss in each.losses]
+    if own.observed is None and losses:  # several are those of towers
+        own.observed = losses[0] if len(losses) == 1 else tf.add_n(list(map(total, losses)))
+    raw = {ancestry.op_of(g) for each in backwards for g in each.gradients.values()}
+    related = {*upstream, *ancestry.ancestors(losses)}
+    inputs = ancestry.sources(upstream)
+
+    def belongs(check: Check) -> bool:
+        behind = ancestry.ancestors([check.tensor])
+        derived = not raw.isdisjoint(behind) or check.tensor.op in related
+        return derived and ancestry.sources(behind) <= inputs
+
+    own.checks = list(filter(belongs, everything.checks))
+    suspects = take_suspects(own, update.gradients)
+    if suspects.loss is not None:
+        with tf.name_scope("nanguard"):
+            suspects.loss = tf.identity(total(suspects.loss), name="loss")
+    suspects.incoming = _incoming(upstream, inputs)
+    return suspects
+
+
+def _incoming(
+    upstream: Collection[tf.Operation], inputs: set[tf.Operation]
+) -> list[tuple[str, Any]]:
+    """What the step assigns to moving statistics and their like."""
+    declared = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
+    candidates = set(upstream)
+    for each in declared:
+        behind = ancestry.ancestors([each])
+        if ancestry.sources(behind) <= inputs:
+            candidates |= behind
+    shared = {each.op for each in tf.compat.v1.global_variables()}
+    found = [
+        (variable.name, op.inputs[1])
+        for op in candidates
+        if (variable := ancestry.assigned_by(op)) in shared and ancestry.at_top_level(op)
+    ]
+    return sorted((each for each in found if is_inexact(each[1])), key=lambda each: each[0])
+
+
+def _targets(update: Update, suspects: Suspects) -> list[tuple[Role, Any]]:
+    targets = [] if suspects.loss is None else [(Role.LOSS, suspects.loss)]
+    for stage in suspects.stages[:-1] if suspects.just_clipped else suspects.stages:
+        targets += [(Role.GRADIENT, values_of(each)) for each in stage.values()]
+    targets += [(Role.BUFFER, tensor) for _, tensor in suspects.incoming]
+    targets += [(Role.CHECK, check.tensor) for check in suspects.checks]
+    rate = update.rate()
+    return [*targets, (Role.RATE, tf.convert_to_tensor(rate))] if tf.is_tensor(rate) else targets
+
+
+def _losses(suspects: Suspects) -> set[tf.Operation]:
+    """The user's own loss, behind the sum and the cast that the guard has put after it."""
+    found, op = set(), None if suspects.loss is None else suspects.loss.op
+    while op is not None and "nanguard" in op.name and op.inputs:
+        op = op.inputs[0].op
+        found.add(op)
+    return found
+
+
+def _on_incident(bad: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    with tf.name_scope("nanguard"):
+        return tf.cond(
+            bad,
+            lambda: [tf.identity(each) for each in tensors],
+            lambda: [tf.zeros([0], each.dtype) for each in tensors],
+            strict=True,
+        )
+
+
+def _outermost(op: tf.Operation) -> tf.Operation:
+    """An operation of the session's graph on which `op`, which may be in a function, depends."""
+    graphs = _internals.graphs_in_reach()
+    if len(graphs) == 1:
+        return op
+    with graphs[-1].as_default():
+        marker = tf.constant(0, name="nanguard/marker")
+    tf.debugging.Assert(tf.equal(marker, 0), [marker])
+    return marker.op

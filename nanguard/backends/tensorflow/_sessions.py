@@ -1,0 +1,167 @@
+"""Guarded updates in v1 graphs, and the host's part in each `Session.run` of one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow import _ancestry as ancestry
+from nanguard.backends.tensorflow import _replay
+from nanguard.backends.tensorflow._passes import notes_of
+from nanguard.backends.tensorflow._session_graph import Station, build
+from nanguard.backends.tensorflow._variables import SessionStore, is_inexact
+from nanguard.core.incident import NonFiniteError
+from nanguard.core.monitor import Case
+from nanguard.core.scan import measure
+from nanguard.diagnosis.trace import Trace
+
+__all__ = ["build", "on_run"]
+
+
+@dataclass
+class _Plan:
+    """What one set of fetches involves."""
+
+    stations: list[Station]
+    buffers: list[Any] = field(default_factory=list)
+    feed: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Account:
+    store: SessionStore
+    plans: dict[frozenset[Any], _Plan] = field(default_factory=dict)
+    # Threads may share a session, and must not share a half-read journal.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_accounts: weakref.WeakKeyDictionary[Any, _Account] = weakref.WeakKeyDictionary()
+
+
+def on_run(
+    original: Any, session: Any, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    notes = notes_of(session.graph)
+    if notes is None or not notes.stations:
+        return original(session, fetches, feed_dict, *args, **kwargs)
+    if session not in _accounts:
+        _accounts[session] = _Account(SessionStore(session, original))
+    account = _accounts[session]
+    wanted = _elements(session.graph, fetches)
+    if wanted not in account.plans:
+        account.plans[wanted] = _make_plan(session.graph, wanted, notes.stations)
+    plan = account.plans[wanted]
+    if not plan.stations:
+        return original(session, fetches, feed_dict, *args, **kwargs)
+    feed = {**plan.feed, **(feed_dict or {})}
+    for station in plan.stations:
+        feed.update(station.feed_for(feed))
+    run = _Run(session, account.store, plan, feed)
+    with account.lock:
+        run.prepare()
+    extra = [station.draws for station in plan.stations]
+    result, draws = original(session, (fetches, extra), feed, *args, **kwargs)
+    with account.lock:
+        run.settle(draws)
+    return result
+
+
+def _elements(graph: tf.Graph, fetches: Any) -> frozenset[tf.Operation]:
+    found = set()
+    for each in tf.nest.flatten(fetches):
+        try:
+            composite = isinstance(each, tf.IndexedSlices | tf.SparseTensor)
+            found.add(ancestry.op_of(each if composite else graph.as_graph_element(each)))
+        except (TypeError, ValueError, KeyError):
+            continue  # no update; or a mistake, on which the session has more to say
+    return frozenset(found)
+
+
+def _make_plan(graph: tf.Graph, wanted: frozenset[Any], stations: Sequence[Station]) -> _Plan:
+    running = ancestry.ancestors(wanted)
+    plan = _Plan([each for each in stations if each.marker in running])
+    if not plan.stations:
+        return plan
+    keys = tf.compat.v1.GraphKeys
+    written = set(map(ancestry.assigned_by, running))
+    # Restoring an accumulator of gradients would undo the zeroing that follows its update.
+    excluded = {op for each in plan.stations for op in each.accumulators}
+    excluded.update(each.op for station in plan.stations for each in station.gate.updated())
+    for each in graph.get_collection(keys.GLOBAL_VARIABLES) + graph.get_collection(
+        keys.LOCAL_VARIABLES
+    ):
+        if each.op in written and each.op not in excluded and is_inexact(each):
+            plan.buffers.append(each)
+    for check in notes_of(graph).passes[0].checks:  # type: ignore[union-attr]
+        if any(station.answers_for(check) for station in plan.stations):
+            plan.feed[check.armed] = False
+    return plan
+
+
+class _Run:
+    def __init__(self, session: Any, store: SessionStore, plan: _Plan, feed: Any) -> None:
+        self._session, self._store, self._plan, self._feed = session, store, plan, feed
+        self._gates = list({station.gate: None for station in plan.stations})
+        # What a replay must see as it was. A skip leaves the weights alone; other policies do not.
+        self._kept = list(plan.buffers)
+        for gate in self._gates:
+            if gate.monitor.policy.replay and gate.monitor.policy.action in ("warn", "sanitize"):
+                self._kept += gate.weights
+        self._before: list[Any] = []
+
+    def prepare(self) -> None:
+        for gate in self._gates:
+            gate.store = self._store
+            gate.add_buffers(self._plan.buffers)
+            gate.prepare()
+        self._before = self._store.read(self._kept)
+
+    def settle(self, draws: Sequence[Any]) -> None:
+        error = None
+        for station, drawn in zip(self._plan.stations, draws, strict=True):
+            gate = station.gate
+            cases = gate.collect()
+            if cases:
+                self._restore_buffers(cases[-1])
+            replay = None
+            if station.replayable and len(cases) == 1:
+                replay = functools.partial(self._replay, station, drawn)
+            try:
+                gate.guard._settle(replay=replay, batch=self._batch() if cases else None)
+            except NonFiniteError as stop:
+                error = error or stop
+        if error is not None:
+            raise error
+
+    def _restore_buffers(self, case: Case) -> None:
+        buffers = self._plan.buffers
+        if case.action in ("skip", "raise"):
+            self._store.write(buffers, self._before[: len(buffers)])
+        elif case.action == "sanitize":
+            pairs = zip(self._store.read(buffers), self._before, strict=False)
+            self._store.write(buffers, [now if measure(now).finite else old for now, old in pairs])
+
+    def _batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The user's feed, as one dict by the tensors' names."""
+        named = {getattr(each, "name", str(each)): value for each, value in self._feed.items()}
+        return ({name: value for name, value in named.items() if "nanguard" not in name},), {}
+
+    def _replay(self, station: Station, drawn: Sequence[Any]) -> Trace:
+        from nanguard.backends.tensorflow._recorder import trace_session
+
+        feed = {**dict(zip(station.drawn, drawn, strict=True)), **self._feed}
+        after = self._store.read(self._kept)
+        self._store.write(self._kept, self._before)
+        try:
+            trace = trace_session(self._session, feed, station.targets)
+        finally:
+            self._store.write(self._kept, after)
+        if len(self._plan.stations) > 1:
+            trace.inexact = trace.inexact or _replay.LATER_WEIGHTS
+        return trace

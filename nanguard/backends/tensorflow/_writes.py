@@ -1,0 +1,60 @@
+"""What a variable that a step writes is to the run, told by who writes it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from enum import Enum, auto
+from types import FrameType
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._variables import is_inexact, name_of
+
+
+class Kind(Enum):
+    BUFFER = auto()  # a model's: judged, and restored on a skip
+    TALLY = auto()  # a metric's, which may be NaN in a healthy run: only restored
+    # A seed or the user's own step count. It moves on, or the same bad draw would come for ever.
+    COUNTER = auto()
+    OPTIMIZER = auto()  # the gate sees to these
+
+
+class Written(NamedTuple):
+    variable: tf.Variable
+    name: str
+    kind: Kind
+
+
+# The classes whose methods write each kind. Keras's are added once it has been imported.
+WRITERS: list[tuple[type, Kind]] = [
+    (tf.compat.v1.train.Optimizer, Kind.OPTIMIZER),
+    (tf.random.Generator, Kind.COUNTER),
+    (tf.Module, Kind.BUFFER),
+]
+
+_known: dict[int, tuple[str, Kind]] = {}
+
+
+def describe(variable: tf.Variable, named_as: Any) -> Written | None:
+    """Call from inside a write. None while a layer is being built: that is no part of a step."""
+    if id(variable) not in _known:
+        kind = _kind_by_writer(variable, sys._getframe())
+        if kind is None:
+            return None
+        _known[id(variable)] = name_of(named_as), kind
+        weakref.finalize(variable, _known.pop, id(variable), None)
+    return Written(variable, *_known[id(variable)])
+
+
+def _kind_by_writer(variable: tf.Variable, frame: FrameType | None) -> Kind | None:
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            writer = type(frame.f_locals.get("self"))
+            for base, kind in WRITERS:
+                if issubclass(writer, base):
+                    building = frame.f_code.co_name.endswith(("build", "__init__"))
+                    return None if building else kind
+        frame = frame.f_back
+    return Kind.TALLY if is_inexact(variable) else Kind.COUNTER
