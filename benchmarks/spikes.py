@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -25,9 +26,7 @@ Task = tuple[nn.Module, Callable[[], torch.Tensor], torch.optim.Optimizer]
 
 
 def mlp(*sizes: int) -> nn.Module:
-    layers = [
-        m for pair in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [m for pair in itertools.pairwise(sizes) for m in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
