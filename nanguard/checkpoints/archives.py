@@ -11,6 +11,7 @@ from typing import IO, Any
 from nanguard.checkpoints.errors import UnreadableError, truncated
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_END_RECORD_BYTES = 22
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
@@ -20,14 +21,21 @@ def open_archive(path: Path) -> zipfile.ZipFile:
         raise UnreadableError(
             "truncated or damaged: a zip archive without its directory, as a cut-off save leaves"
         ) from error
-    # zipfile would show only the last of them.
-    if min((member.header_offset for member in archive.infolist()), default=0) != 0:
+    if not _fills_file(archive, path):
         archive.close()
         raise UnreadableError(
-            "several zip archives in one file; if torch.distributed.checkpoint wrote it, convert "
+            "more than one zip archive; if torch.distributed.checkpoint wrote it, convert "
             "the folder with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`"
         )
     return archive
+
+
+def _fills_file(archive: zipfile.ZipFile, path: Path) -> bool:
+    """zipfile shows the last whole archive in a file, and keeps quiet about what lies around it."""
+    with path.open("rb") as file:
+        file.seek(-_END_RECORD_BYTES - len(archive.comment), io.SEEK_END)
+        ends_it = file.read(4) == b"PK\5\6"
+    return ends_it and min((each.header_offset for each in archive.infolist()), default=0) == 0
 
 
 def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

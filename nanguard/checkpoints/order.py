@@ -7,7 +7,7 @@ from pathlib import Path
 
 _STEP = r"(?i:checkpoint|ckpt|step|epoch|iter|iteration|snapshot)[-_=. ]?\d"
 _SAVE_FOLDER = re.compile(rf"\d+$|(global_?|model[-_.])?{_STEP}")
-_NUMBER_OF_A_PART = re.compile(r"(rank|rng_state|random_states)_\d+|\d+-of-\d+")
+_NUMBER_OF_A_PART = re.compile(r"(rank|rng_state|random_states)_\d+|\d+-of-\d+|^__\d+_\d+")
 _WHOLE_SAVE = re.compile(r"\d|best|last|final", re.IGNORECASE)
 
 

@@ -167,7 +167,8 @@ def test_a_tensor_larger_than_its_storage(scan_one, tmp_path):
     assert "392 more bytes for w" in record["error"]
 
 
-def test_archives_in_a_row_are_not_judged_by_the_last(scan_one, tmp_path):
+@pytest.mark.parametrize("kept", [None, -100])
+def test_archives_in_a_row_are_not_judged_by_one(kept, scan_one, tmp_path):
     parts = [save(torch.tensor([x]), tmp_path / "part.pt").read_bytes() for x in (NAN, 1.0)]
-    (tmp_path / "__0_0.distcp").write_bytes(b"".join(parts))
+    (tmp_path / "__0_0.distcp").write_bytes(b"".join(parts)[:kept])
     assert scan_one(tmp_path / "__0_0.distcp")[0] == 2

@@ -1,3 +1,4 @@
+import statistics
 import sys
 
 import numpy as np
@@ -32,7 +33,8 @@ def test_a_long_run_stays_small_and_keeps_its_peaks_and_its_end(tmp_path):
     ]
 
 
-FIGURES = st.none() | st.floats(allow_nan=False, allow_infinity=False)
+# Importing DyNet, as other tests do, makes the whole process flush subnormals to zero.
+FIGURES = st.none() | st.floats(allow_nan=False, allow_infinity=False, allow_subnormal=False)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -54,7 +56,7 @@ def test_buckets_agree_with_the_steps_in_any_order(tmp_path_factory, steps):
             continue
         assert (low, high) == (min(losses), max(losses))
         tolerance = 1e-9 * max(map(abs, losses)) + 1e-300
-        assert mean == pytest.approx(sum(loss / len(losses) for loss in losses), abs=tolerance)
+        assert mean == pytest.approx(statistics.mean(losses), abs=tolerance)
 
 
 def test_a_killed_run_keeps_most_of_its_history(tmp_path, monkeypatch):

@@ -117,6 +117,14 @@ def test_a_million_steps_make_a_small_page(tmp_path):
     assert len(page.html) < 400_000
 
 
+def test_a_final_explosion_does_not_flatten_the_chart(tmp_path):
+    record_history(tmp_path, [1 / step for step in range(1, 100)] + [1e30])
+    page = page_of(tmp_path)
+    heights = [float(pair.split(",")[1]) for pair in page.all("polyline")[0]["points"].split()]
+    assert heights[-2] - heights[0] > 50
+    assert "off the top: 1e+30" in page.text
+
+
 HUGE = sys.float_info.max
 
 

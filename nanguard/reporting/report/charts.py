@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from nanguard.reporting.report.reading import Curve
 _WIDTH, _HEIGHT = 520, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 506, 24, 186
 _BADGE = 9
+_HEADROOM = 100
 
 
 class Mark(NamedTuple):
@@ -34,8 +36,12 @@ def chart(
     layers: list[Markup | Iterator[Markup]] = [_step_labels(span)]
     note = "not recorded"
     if len(xs):
+        peak, top = high.max(), _ceiling(high)
+        low, mean, high = (np.minimum(values, top) for values in (low, mean, high))
         axis = ValueAxis(np.concatenate([low, high]))
-        note = "log scale" if axis.logarithmic else ""
+        note = "log scale" if axis.logarithmic else "linear scale"
+        if peak > top:
+            note += f", off the top: {peak:.3g}"
         low, mean, high = (_y(axis.fraction(values)) for values in (low, mean, high))
         band = _points(np.concatenate([xs, xs[::-1]]), np.concatenate([high, low[::-1]]))
         layers += [
@@ -61,6 +67,12 @@ def sparkline(values: Sequence[float]) -> Markup:
     ys = 20 - 18 * ValueAxis(np.append(array, 0)).fraction(array)
     line = tag("polyline", class_="line", points=_points(np.linspace(2, 118, len(array)), ys))
     return tag("svg", line, class_="spark", viewBox="0 0 120 22", aria_hidden="true")
+
+
+def _ceiling(highs: np.ndarray) -> float:
+    """A run's last steps may reach 1e30, on which scale all the others would lie flat."""
+    usual = float(np.sort(highs)[int(len(highs) * 0.9)])
+    return usual * _HEADROOM if 0 < usual * _HEADROOM**2 < highs.max() else math.inf
 
 
 def _by_pixel(curves: Sequence[Curve], span: tuple[int, int]) -> tuple[np.ndarray, ...]:

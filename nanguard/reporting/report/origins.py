@@ -107,7 +107,7 @@ def _table(incidents: Sequence[Incident], ranks: bool) -> Markup:
         "action": [each.action for each in incidents],
         "found": [_found(each) for each in incidents],
         "rows": [_rows(each) for each in incidents],
-        "gradient growth before it": [_growth(each) for each in incidents],
+        "gradient growth before it": list(map(_growth, incidents, [None, *incidents])),
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     head = tag("tr", [tag("th", name, class_=name.split()[0]) for name in columns])
@@ -136,21 +136,27 @@ def _rows(incident: Incident) -> str:
     return f"{text} (of {size})" if (size := incident.diagnosis.batch_size) else text
 
 
-def _growth(incident: Incident) -> Content:
+def _growth(incident: Incident, previous: Incident | None) -> Content:
+    """The layers that grew or, where none did, the one that came closest."""
+    if previous and incident.growth and incident.growth == previous.growth:
+        return tag("small", "as above")
     layers = []
     for layer, norms in incident.growth.items():
         known = [norm for norm in norms if not math.isnan(norm)]
         if len(known) > 1 and (usual := statistics.median_low(known) or max(known[:-1])) > 0:
             layers.append(_Growth(known[-1] / usual, layer, known))
-    lines = [
-        tag(
-            "div",
-            tag("code", each.layer),
-            sparkline(each.norms),
-            tag("span", f"\N{MULTIPLICATION SIGN}{each.factor:.3g}"),
-            class_="growth grown" if each.factor >= _NOTABLE_GROWTH else "growth",
-            title=f"{each.norms[-1]:.3g} at last, against the median of {len(each.norms)} steps",
-        )
-        for each in sorted(layers, reverse=True)
-    ]
-    return lines or None
+    layers.sort(reverse=True)
+    grown = [each for each in layers if each.factor >= _NOTABLE_GROWTH]
+    return [_growth_line(each) for each in grown or layers[:1]]
+
+
+def _growth_line(growth: _Growth) -> Markup:
+    factor = f"{growth.factor:.0f}" if 10 <= growth.factor < 1e4 else f"{growth.factor:.2g}"
+    return tag(
+        "div",
+        tag("code", growth.layer),
+        sparkline(growth.norms),
+        tag("span", "\N{MULTIPLICATION SIGN}" + factor.replace("e+0", "e").replace("e+", "e")),
+        class_="growth grown" if growth.factor >= _NOTABLE_GROWTH else "growth",
+        title=f"{growth.norms[-1]:.3g} at last, against the median of {len(growth.norms)} steps",
+    )
