@@ -118,6 +118,8 @@ def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
 
 
 def _describe_rows(rows: list[int], batch_size: int | None, most: int = 12) -> str:
+    if len(rows) == batch_size:
+        return f"all {batch_size}"
     text = ", ".join(map(str, rows[:most]))
     if len(rows) > most:
         text += f" and {len(rows) - most} more"

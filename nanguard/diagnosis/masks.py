@@ -8,6 +8,7 @@ from nanguard.diagnosis.marks import NAN, NEGINF
 from nanguard.diagnosis.trace import Finding, Record, Trace, Value
 
 _SELECTIONS = ("where", "gather")
+_LOGARITHMS = ("log", "log2", "log10", "log1p")
 
 
 def first_nan(origin: Link) -> Record | None:
@@ -66,13 +67,18 @@ def find_misuse(origin: Link) -> tuple[Record, Finding] | None:
         if emptied or (shifted and _subtracts_a_maximum(record)):
             detail = f"every position of a row is masked, so {record.name} has only Inf to work on"
             return record, Finding("all-masked", detail)
-        if record.op == "mul" and 0 in operands and not _is_log_of_data(origin):
+        if record.op == "mul" and 0 in operands and _is_literal(origin):
             detail = "the mask's Inf is multiplied by 0, which gives NaN"
             return record, Finding("masked-branch", detail, remedy="zero-times-inf")
         if record.op == "cross_entropy" and NAN in link.kinds:
             return record, Finding("all-masked", f"{record.name} got a row with every class masked")
         if record.op in ("cross_entropy", "gather") and _holds_scores(record, origin):
             return record, Finding("infeasible", "a target is among the masked classes")
+        if record.op in ("sum", "mean") and _holds_scores(record, origin) and _is_literal(origin):
+            detail = (
+                "the loss gives weight to a masked class, as label smoothing or soft targets do"
+            )
+            return record, Finding("infeasible", detail)
         if NAN in link.kinds:
             break
     return None
@@ -86,12 +92,9 @@ def _subtracts_a_maximum(record: Record) -> bool:
     return maker is not None and maker.op in ("max", "logsumexp")
 
 
-def _is_log_of_data(origin: Link) -> bool:
+def _is_literal(origin: Link) -> bool:
     record = origin.value.producer
-    return origin.value.role == "input" if record is None else record.op in _LOGARITHMS
-
-
-_LOGARITHMS = ("log", "log2", "log10", "log1p")
+    return origin.value.role != "input" and (record is None or record.op not in _LOGARITHMS)
 
 
 def _holds_scores(record: Record, origin: Link) -> bool:

@@ -18,7 +18,7 @@ from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.marks import FINITE, NAN, NEGINF, POSINF, Marks
 
 # Applies a move to other arrays: one float64 array for each input, of that input's shape, gives
-# one array for each output. It is called only when blame passes through, and must not hold on to
+# one array for each output. It serves to follow bad elements and rows, and must not hold on to
 # activations. It gets None for an integer or boolean input, and uses the original.
 Remap = Callable[[list["np.ndarray | None"]], Sequence[Any]]
 
@@ -85,6 +85,7 @@ class Trace:
         self.inexact: str | None = None
         # Where the framework knows its batch axis, the recorder puts it first in every value.
         self.batch_first = False
+        self.batch_size: int | None = None  # where an operation states it, as an RNN does
 
     def leaf(self, array: Any, role: str, name: str = "") -> Value:
         """A value from before the step.
@@ -135,10 +136,9 @@ class Trace:
             value = _describe(array, learned, same)
             value.producer = record
             record.outputs.append(value)
-        if not record.finite:
-            record.remap = remap
-            if op in vocabulary.ELEMENTWISE and op != "where":
-                record.witnesses = _find_witnesses(record, operands)
+        record.remap = remap
+        if op in vocabulary.ELEMENTWISE and op != "where" and not record.finite:
+            record.witnesses = _find_witnesses(record, operands)
         self.records.append(record)
         return record
 

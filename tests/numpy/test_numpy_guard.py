@@ -209,3 +209,23 @@ def test_explain_in_a_one_liner():
     code = "import nanguard, numpy as np\nprint(nanguard.explain(lambda: np.exp(np.float32(99))))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "exp(99) exceeds float32" in done.stdout
+
+
+def selected_by_a_mask(batch, weights):
+    scores = batch @ weights
+    return np.log(scores[batch[:, 0] > 0]).sum()
+
+
+def one_sample_at_a_time(batch, weights):
+    total = 0.0
+    for sample in batch:
+        total += np.log(sample @ weights).sum()
+    return total
+
+
+@pytest.mark.parametrize("loss", [selected_by_a_mask, one_sample_at_a_time])
+def test_rows_are_found_where_no_batch_axis_is_left(loss):
+    batch = np.array([[-1.0, 3], [1, 1], [-1, 3], [1, -2], [1, 1]])
+    weights, guard = np.ones((2, 3)), Guard()
+    guard.protect(lambda each: loss(each, weights), weights)(batch)
+    assert guard.incidents[0].diagnosis.rows == [3]

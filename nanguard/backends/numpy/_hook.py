@@ -79,7 +79,13 @@ class _Hook:
     def attribute(self, owner: Any, name: str) -> Any:
         return _run(name, operator.attrgetter(name), owner)
 
+    def iterate(self, items: Any) -> Any:
+        is_batch = type(items) is np.ndarray and items.ndim > 0
+        return map(_Indexed(items).__getitem__, range(len(items))) if is_batch else items
+
     def callee(self, function: Any) -> Any:
+        if function is zip or function is enumerate:
+            return lambda *args, **kwargs: function(*map(self.iterate, args), **kwargs)
         return traced(function)
 
 

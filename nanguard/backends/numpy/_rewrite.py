@@ -111,6 +111,13 @@ class _Hooking(ast.NodeTransformer):
             node.value = _hook(node, "indexed", node.value)
         return node
 
+    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = _hook(node.iter, "iterate", node.iter)
+        return node
+
+    visit_comprehension = visit_For
+
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         self.generic_visit(node)
         target, operation = node.target, _name_of(node.op)
