@@ -13,7 +13,7 @@ from nanguard.diagnosis.trace import Record, Trace, Value
 
 
 class BatchAxis:
-    """An element's row is (flat index // stride) % size. Unlike an axis, that survives reshaping."""
+    """An element's row is (flat index // stride) % size. A stride survives reshaping."""
 
     def __init__(self, trace: Trace) -> None:
         self.strides: dict[Value, int] = {}

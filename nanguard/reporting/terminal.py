@@ -157,6 +157,8 @@ class Terminal:
 
 def _origin(incident: Incident) -> str:
     diagnosis = incident.diagnosis
+    if diagnosis is None and incident.rank:
+        return f"{incident.kind} on rank {incident.rank}"
     if diagnosis is None:
         return incident.kind if incident.kind == "spike" else f"{incident.kind}, not traced"
     place = f" at {diagnosis.file}:{diagnosis.line}" if diagnosis.file else ""
