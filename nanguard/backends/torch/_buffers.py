@@ -103,7 +103,7 @@ class Buffers:
             _internals.copy_all(copies, sources)
         if only is None and self._owners:
             _awaiting_forward.add(self)
-            _internals.set_forward_hook(_before_forward)
+            _internals.set_forward_hook("buffers", _before_forward)
 
     def restore(self, bad: Collection[str], *, whole: bool) -> None:
         """Puts back the `bad` ones, or with `whole` all that have kept their shape."""
@@ -160,7 +160,7 @@ def take_up_edits() -> None:
         with tracer.paused():
             while _awaiting_forward:
                 _awaiting_forward.pop()._take_up_edits()
-    _internals.set_forward_hook(None)
+    _internals.set_forward_hook("buffers", None)
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:

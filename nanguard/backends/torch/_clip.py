@@ -70,11 +70,11 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
 def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
     """Even a tiny factor must not round to 0, which would turn an Inf into NaN."""
     values = [each if _is_simple(each) else _stored(each) for each in tensors]
-    while values and 0 < factor < _SMALLEST_FACTOR:
-        _internals.multiply_all(values, _SMALLEST_FACTOR)
+    while 0 < factor < _SMALLEST_FACTOR:
+        multiply(values, _SMALLEST_FACTOR)
         factor /= _SMALLEST_FACTOR
-    if values:
-        _internals.multiply_all(values, factor)
+    for each in values:
+        each.mul_(factor)  # `_foreach_mul_` would first round the factor to a 16-bit dtype.
 
 
 def zero_bad_elements(tensors: Sequence[torch.Tensor], limit: float) -> None:

@@ -38,6 +38,10 @@ class _Withheld(BaseException):
     """Leaves the optimizer's `step` from inside its closure."""
 
 
+class _Ticket:
+    """Stands for a snapshot in the monitor, which may outlive the model."""
+
+
 class Gate:
     """The optimizer owns its gate, and the gate does not keep the optimizer alive."""
 
@@ -50,6 +54,7 @@ class Gate:
         self.scaler: torch.amp.GradScaler | None = None  # while its `step` is running
         self._optimizer = weakref.ref(optimizer)
         self._last_scaler: torch.amp.GradScaler | None = None
+        self._snapshots: weakref.WeakKeyDictionary[_Ticket, Any] = weakref.WeakKeyDictionary()
         self._reached = False
         # Whether the optimizer moves the weights before its closure has had its last say.
         self._explores = isinstance(optimizer, torch.optim.LBFGS)
@@ -196,14 +201,16 @@ class Gate:
         if ranks.any(dead) if ranks else dead:
             return None
         scaler = self._last_scaler
-        return (
+        ticket = _Ticket()
+        self._snapshots[ticket] = (
             Snapshot(optimizer, self.parameters, "cpu"),
             [each.saved() for each in self.buffers],
             scaler and scaler.get_scale(),
         )
+        return ticket
 
-    def _roll_back(self, contents: Any) -> None:
-        snapshot, buffers, scale = contents
+    def _roll_back(self, ticket: _Ticket) -> None:
+        snapshot, buffers, scale = self._snapshots[ticket]
         with tracer.paused():
             snapshot.restore(self._optimizer())
             for each, saved in zip(self.buffers, buffers, strict=False):

@@ -102,14 +102,7 @@ class Guard(BaseGuard):
             # Not before the first call, when the names that the step uses are all bound.
             routine = routine or Routine(step)
             take_up_edits()
-            _replay.thread.call = Call(step, routine, args, kwargs)
-            _thread.waiting = waiting = []
-            try:
-                return step(*args, **kwargs)
-            finally:
-                _thread.waiting = _replay.thread.call = None
-                if waiting:
-                    _report_all(waiting)
+            return _run_watched(Call(step, routine, args, kwargs), step, args, kwargs)
 
         return watched
 
@@ -145,7 +138,7 @@ class Guard(BaseGuard):
             tracer.dismiss(gate)
             models = models or gate.parameters.models
         if self._session is None:
-            tracer.stop()  # What an earlier run left armed is not for this one.
+            tracer.reset()  # What an earlier run left armed is not for this one.
         gate = Gate(self, optimizer, models)
         if self._tracing(gate.monitor.step):
             tracer.enrol(gate)
@@ -208,9 +201,7 @@ class Guard(BaseGuard):
                 self._inquest.release_ranks()
 
     def _follow(self, gate: Gate) -> None:
-        wanted = self._tracing(gate.monitor.step)
-        if wanted or tracer.recorder is not None:
-            tracer.after_update(gate, wanted)
+        tracer.after_update(gate, self._tracing(gate.monitor.step))
 
 
 class _Observed:
@@ -239,6 +230,24 @@ class _Observed:
     def _clear(self) -> None:
         self._losses.clear()
         self._takers.clear()
+
+
+def _run_watched(
+    call: Call, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    waiting: list[tuple[Guard, Inquest]] = []
+    _thread.waiting, _replay.thread.call = waiting, call
+    passes = _intake.thread.passes
+    try:
+        result = step(*args, **kwargs)
+    finally:
+        _thread.waiting = _replay.thread.call = None
+        if waiting:
+            _report_all(waiting)
+    if passes == _intake.thread.passes and _replay.open_loss(result) is not None:
+        call.leaves_backward = True
+        _replay.thread.call = call
+    return result
 
 
 def _report_all(waiting: Sequence[tuple[Guard, Inquest]]) -> None:

@@ -110,7 +110,9 @@ def scalar(loss: torch.Tensor) -> Scalar:
 @functools.cache
 def install() -> None:
     """Wraps `backward` for good. Passes that reach no protected optimizer are left alone."""
-    torch.autograd.backward = _internals.intercept(torch.autograd.backward, _backward)
+    torch.autograd.backward = _internals.intercept(
+        torch.autograd.backward, _backward, compilable=False
+    )
 
 
 def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,25 +10,27 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-# The one way to copy many tensors in a few launches.
+# The one way to copy or scale many tensors in a few launches.
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any] = torch._foreach_copy_
 multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
+# Hides a hook's own operations from a recorder that it does not know of.
+unrecorded = torch.utils._python_dispatch._disable_current_modes
 
-_FORWARD_HOOK_KEY = -1  # the ids of PyTorch's own handles count up from 0
 
-
-def intercept(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+def intercept(
+    original: Callable[..., Any], handler: Callable[..., Any], *, compilable: bool = True
+) -> Callable[..., Any]:
     """A stand-in for `original` that calls `handler(original, ...)`.
 
-    `torch.compile` passes over the handler and still compiles `original`. The public
-    `torch.compiler.disable` offers only all or nothing.
+    `torch.compile` passes over the handler and still compiles a `compilable` original. The
+    public `torch.compiler.disable` offers only all or nothing.
     """
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         compiler = set_eval_frame(None)
-        if compiler is None:
-            return handler(original, *args, **kwargs)
         try:
+            if compiler is None or not compilable:
+                return handler(original, *args, **kwargs)
             return handler(functools.partial(_compiled, compiler, original), *args, **kwargs)
         finally:
             set_eval_frame(compiler)
@@ -65,16 +67,16 @@ def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
-def set_forward_hook(hook: Callable[..., None] | None) -> None:
-    """Sets or clears our one hook before all modules.
+def set_forward_hook(key: str, hook: Callable[..., None] | None) -> None:
+    """Sets or clears a hook before all modules.
 
     The public function takes a new key each time, which makes compiled functions compile again.
     """
     hooks = torch.nn.modules.module._global_forward_pre_hooks
     if hook is None:
-        hooks.pop(_FORWARD_HOOK_KEY, None)
+        hooks.pop(f"nanguard.{key}", None)
     else:
-        hooks[_FORWARD_HOOK_KEY] = hook
+        hooks[f"nanguard.{key}"] = hook
 
 
 def allow_forward_hook() -> None:
@@ -115,10 +117,6 @@ def overflow_flags(
 def may_leave_early(wrapper: torch.nn.Module) -> bool:
     """Under `DistributedDataParallel.join`, a rank out of data answers only DDP's collectives."""
     return bool(wrapper._join_config.enable)
-
-
-# Hides a hook's own operations from a recorder that it does not know of.
-unrecorded = torch.utils._python_dispatch._disable_current_modes
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,9 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._parameters import Parameters, holds_data
-from nanguard.backends.torch._snapshot import Pairs, copies_of, load
+from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of, load
 from nanguard.backends.torch._tracing import new_recorder, tracer
 from nanguard.core.evidence import Role
+from nanguard.core.losses import find_loss
 from nanguard.core.shield import Shield
 from nanguard.diagnosis.replay import Habits, ReplayEnd, reachable_from, rehearsal
 from nanguard.diagnosis.trace import Trace
@@ -28,6 +29,7 @@ _MUTED = (
     (torch.amp.GradScaler, "update"),
     (torch.optim.lr_scheduler.LRScheduler, "step"),
 )
+_AFTER_UPDATES = "which came after the step's other updates"
 
 
 class _Thread(threading.local):
@@ -57,6 +59,7 @@ class Call:
         kwargs: dict[str, Any],
     ) -> None:
         self.updates = 0  # attempted during the call
+        self.leaves_backward = False  # to its caller, to whom it returns the loss
         self.batch = (tuple(map(_shallow, args)), {k: _shallow(v) for k, v in kwargs.items()})
         self._step = step
         self._routine = routine
@@ -79,7 +82,7 @@ class Call:
     def inexact(self) -> str | None:
         if any(_internals.version(tensor) != version for tensor, version in self._versions):
             return "whose batch the step had already changed in place"
-        return "which came after the step's other updates" if self.updates > 1 else None
+        return _AFTER_UPDATES if self.updates > 1 else None
 
     def repeat(self, announce: Callable[..., None]) -> None:
         args, kwargs = _private_copy(self.batch)
@@ -91,7 +94,15 @@ class Call:
             for kind, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
             with rehearsal(self._other_state), torch.enable_grad():
-                self._step(*args, **kwargs)
+                result = self._step(*args, **kwargs)
+                if self.leaves_backward and (loss := open_loss(result)) is not None:
+                    loss.sum().backward()
+
+
+def open_loss(result: Any) -> torch.Tensor | None:
+    """The loss in what a step returned, if it can be differentiated."""
+    loss = find_loss(result)
+    return loss if isinstance(loss, torch.Tensor) and loss.requires_grad else None
 
 
 class _TorchRandomState:
@@ -132,9 +143,12 @@ def replay(
                 call.repeat(recorder.inputs if recorder else lambda *_: None)
         if recorder is None:
             return None
+        for gradient in parameters.gradients()[1]:  # The step may spoil them after `backward`.
+            recorder.target(Role.GRADIENT, gradient)
         for buffer in scene.spoiled_buffers():
             recorder.target(Role.BUFFER, buffer)
-    recorder.trace.inexact = next(filter(None, (call.inexact for call in calls)), None)
+    doubts = [recorder.trace.inexact, scene.inexact, *(call.inexact for call in calls)]
+    recorder.trace.inexact = next(filter(None, doubts), None)
     return recorder.trace
 
 
@@ -143,14 +157,17 @@ class _Scene:
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
+        self.inexact: str | None = None
         self._seen: set[int] = set()
+        self._snapshots: list[tuple[torch.optim.Optimizer, Snapshot]] = []
         self._values: Pairs = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._modules: list[tuple[nn.Module, bool, dict[str, torch.Tensor | None]]] = []
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        hook = nn.modules.module.register_module_forward_pre_hook(self._meet)
+        hook = register_optimizer_step_pre_hook(self._meet_optimizer)
+        _internals.set_forward_hook("replay", self._meet)
         _internals.allow_forward_hook()
         try:
             self._hold(self._parameters.tensors)
@@ -159,6 +176,7 @@ class _Scene:
             yield
         finally:
             hook.remove()
+            _internals.set_forward_hook("replay", None)
             self._put_back()
 
     def spoiled_buffers(self) -> Iterator[torch.Tensor]:
@@ -180,6 +198,14 @@ class _Scene:
                     self._modules.append((module, module.training, table))
                     self._hold([*module.parameters(recurse=False), *table.values()])
 
+    def _meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """One that no guard protects. Its update has to run, and is undone."""
+        self.inexact = _AFTER_UPDATES
+        parameters = Parameters(())
+        parameters.follow(optimizer)
+        with _internals.unrecorded():
+            self._snapshots.append((optimizer, Snapshot(optimizer, parameters, "cpu")))
+
     def _hold(self, tensors: Sequence[torch.Tensor | None]) -> None:
         for tensor in tensors:
             if tensor is None or id(tensor) in self._seen or not holds_data(tensor):
@@ -192,6 +218,8 @@ class _Scene:
                 tensor.grad = None
 
     def _put_back(self) -> None:
+        for optimizer, snapshot in reversed(self._snapshots):
+            snapshot.restore(optimizer)
         load(self._values)
         for tensor, gradient in self._gradients:
             tensor.grad = gradient
@@ -210,11 +238,7 @@ def _is_spread(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
-    def end(*_: Any) -> None:
-        raise ReplayEnd  # at an optimizer that no guard protects
-
     with contextlib.ExitStack() as stack:
-        stack.callback(register_optimizer_step_pre_hook(end).remove)
         for owner, name in _MUTED:
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, lambda *_, **__: None)

@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nanguard.backends.torch import _internals
 from nanguard.core.evidence import Role
 from nanguard.core.shield import Shield
+from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
 
 if TYPE_CHECKING:
     from nanguard.backends.torch._recorder import Recorder
 
 _NOTHING = contextlib.nullcontext()
+_IDLE_CALLS = 2000  # more than a frozen teacher makes within one step
 
 
 def new_recorder(models: Iterable[torch.nn.Module], shield: Shield) -> Recorder | None:
@@ -36,6 +39,9 @@ class Tracer(threading.local):
         self._clients: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: set[int] = set()
         self._spent = False  # an update has been judged since the targets were marked
+        self._idle = 0  # modules called in a row for evaluation
+        self._asleep = False
+        self._key = f"tracer.{threading.get_ident()}"
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return _NOTHING if self.recorder is None else self.recorder.paused()
@@ -49,9 +55,25 @@ class Tracer(threading.local):
 
     def before_backward(self) -> None:
         """One optimizer's bad loss must not be taken for the next one's."""
-        if self.recorder is not None and self._spent:
+        if self.recorder is None:
+            return
+        if not self._clients:
+            self.stop()
+        elif self._spent:
             self.recorder.trace.targets.clear()
             self._spent = False
+
+    def before_forward(self, module: torch.nn.Module, args: Any) -> None:
+        """Sleeps through evaluation, which may last for hours and need never end in an update."""
+        if torch.compiler.is_compiling() or replaying() or _internals.inside_backward():
+            return
+        self._idle = 0 if module.training or torch.is_grad_enabled() else self._idle + 1
+        if not self._clients:
+            self.stop()
+        elif self._idle == _IDLE_CALLS:
+            self.stop(until_training=True)
+        elif self._asleep and not self._idle:
+            self._restart()
 
     def enrol(self, gate: Any) -> None:
         """Traces the gate's coming step."""
@@ -61,6 +83,8 @@ class Tracer(threading.local):
 
     def after_update(self, gate: Any, wanted: bool) -> None:
         """Starts afresh once each optimizer has had its turn: they may share a forward pass."""
+        if not (wanted or self._clients or self.recorder):
+            return
         if wanted:
             self._clients.add(gate)
         else:
@@ -73,14 +97,17 @@ class Tracer(threading.local):
 
     def dismiss(self, gate: Any) -> None:
         self._clients.discard(gate)
-        self.check()
-
-    def check(self) -> None:
-        """Stops if those who asked are gone."""
-        if self.recorder is not None and not self._clients:
+        if not self._clients:
             self.stop()
 
-    def stop(self) -> None:
+    def reset(self) -> None:
+        self._clients.clear()
+        self.stop()
+
+    def stop(self, *, until_training: bool = False) -> None:
+        self._asleep = until_training
+        if not until_training:
+            _internals.set_forward_hook(self._key, None)
         recorder, self.recorder = self.recorder, None
         self._stepped.clear()
         self._spent = False
@@ -95,6 +122,8 @@ class Tracer(threading.local):
             self.recorder = new_recorder(models.values(), gates[0].shield)
         if self.recorder is not None:
             self.recorder.start()
+            _internals.allow_forward_hook()
+            _internals.set_forward_hook(self._key, self.before_forward)
 
 
 tracer = Tracer()
