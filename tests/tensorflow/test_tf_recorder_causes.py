@@ -281,7 +281,7 @@ def cross_entropy_of_padding(x, h):
 
 @case("infeasible")
 def masked_target(x, h):
-    scores = h + [0, 0, 0, -np.inf]
+    scores = h + tf.constant([0, 0, 0, -np.inf])
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels(x, 0, 3), scores)  # <-
 
 
@@ -344,6 +344,12 @@ def after_a_convolution(x, h):
     return tf.sqrt(tf.nn.max_pool2d(image, 2, 2, "VALID"))  # <-
 
 
+@case("domain")
+def before_max_pooling(x, h):
+    image = tf.sqrt(tf.reshape(h, (-1, 2, 2, 1)) - 0.01)  # <-
+    return 2 * tf.nn.max_pool2d(image, 2, 2, "VALID")
+
+
 @case("singularity")
 def in_time_major_order(x, h):
     steps = tf.stack(tf.unstack(h, axis=1))
@@ -371,7 +377,7 @@ def in_a_gradient_penalty(x, h):
     return tf.square(slopes - 1)
 
 
-@case("singularity", None)
+@case("singularity", graph=False)
 def in_a_mapped_function(x, h):
     def one(row):
         return tf.math.log(row)  # <-
@@ -490,7 +496,7 @@ def test_bad_data_is_named(mode):
 @pytest.mark.parametrize("mode", EXPLAIN)
 def test_harmless_masks_are_no_fault(mode):
     def masked(x, h):
-        weights = tf.nn.softmax(h + [0, 0, 0, -np.inf])
+        weights = tf.nn.softmax(h + tf.constant([0, 0, 0, -np.inf]))
         return weights * tf.where(x > 0, tf.math.log(x), 0.0)
 
     assert EXPLAIN[mode](masked, X) is None

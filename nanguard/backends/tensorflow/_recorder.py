@@ -24,14 +24,14 @@ from nanguard.core.shield import Shield
 from nanguard.core.tree import leaves
 from nanguard.diagnosis.trace import Record, Trace
 
-__all__ = ["Recorder", "trace_call", "trace_session"]
+__all__ = ["Recorder", "by_name", "trace_call", "trace_session"]
 
 
 def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
     recorder = Recorder(xla=internals.uses_xla(fn))
     if isinstance(fn, tf.types.experimental.PolymorphicFunction):
         args, kwargs = as_tensors((args, kwargs))
-    recorder.inputs(_by_name(fn, args, kwargs))
+    recorder.inputs(by_name(fn, args, kwargs))
     with recorder:
         recorder.target(Role.LOSS, fn(*args, **kwargs))
     return recorder.trace
@@ -72,8 +72,9 @@ class Recorder:
         self._thread = threading.get_ident()
         internals.add_op_callback(self._on_op)
         self._undo.callback(internals.remove_op_callback, self._on_op)
-        self._undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-        tf.config.run_functions_eagerly(True)
+        if not tf.config.functions_run_eagerly():  # else it is for whoever set it to put back
+            tf.config.run_functions_eagerly(True)
+            self._undo.callback(tf.config.run_functions_eagerly, False)
         self._wrap(tf.GradientTape, "gradient", self._gradient)
         if self._xla:
             name = "sparse_softmax_cross_entropy_with_logits"
@@ -268,7 +269,7 @@ def _arrays_in(result: Any) -> list[Any]:
     return tf.nest.flatten(list(found), expand_composites=True)
 
 
-def _by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):

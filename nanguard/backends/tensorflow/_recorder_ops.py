@@ -107,11 +107,12 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
     """Records a call. `value_at` gives the value of the input at a position."""
     op = _neutral_op(call)
     positions = [] if op == "constant" else _data_positions(call)
+    inputs = [value_at(position) for position in positions]
     record = trace.record(
         op,
-        [value_at(position) for position in positions],
+        inputs,
         [call.inputs[position] for position in positions],
-        call.outputs,
+        _honest_outputs(call, inputs),
         name=place.name or _composite(place) or _familiar_name(call.op_type),
         phase=place.phase,
         site=place.site,
@@ -119,14 +120,10 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
         forward=place.forward,
         axes=_axes(op, call),
     )
+    if op in ("move", "gather") and record.outputs[0].dtype is not None:
+        record.remap = _remap(call, positions)
     if not record.finite:
-        if op in ("move", "gather"):
-            record.remap = _remap(call, positions)
-        elif op == "ctc":
-            record.finding = _ctc_finding(call)
-        elif (op, record.name) == ("log", "reduce_logsumexp") and record.inputs[0].stats.finite:
-            detail = "every position of a row is masked, so reduce_logsumexp has only -inf to sum"
-            record.finding = Finding("all-masked", detail)
+        record.finding = _finding(record, call)
     if call.op_type in _STATEFUL_RANDOM:
         trace.inexact = trace.inexact or "which drew other random numbers"
     return record
@@ -144,7 +141,7 @@ def _neutral_op(call: Call) -> str:
 
 
 def _composite(place: Place) -> str | None:
-    called = (place.site and place.site.call or "").removesuffix("_v2")
+    called = ((place.site and place.site.call) or "").removesuffix("_v2")
     return called if called in _COMPOSITES else None
 
 
@@ -210,6 +207,22 @@ def _as_plain_gather(call: Call, kept: list[Any]) -> tuple[str, dict[str, Any], 
 def _is_inexact(array: Any) -> bool:
     dtype = tf.as_dtype(array.dtype)
     return dtype.is_floating or dtype.is_complex
+
+
+def _honest_outputs(call: Call, inputs: list[Value]) -> Sequence[Any]:
+    """Max pooling turns a window of NaN into the lowest number, which overflows further on."""
+    if call.op_type not in ("MaxPool", "MaxPoolV2", "MaxPool3D") or not inputs[0].stats.nan:
+        return call.outputs
+    pooled = np.array(call.outputs[0])
+    pooled[pooled == tf.as_dtype(pooled.dtype).min] = np.nan
+    return [pooled]
+
+
+def _finding(record: Record, call: Call) -> Finding | None:
+    if (record.op, record.name) == ("log", "reduce_logsumexp") and record.inputs[0].stats.finite:
+        detail = "every position of a row is masked, so reduce_logsumexp has only -inf to sum"
+        return Finding("all-masked", detail)
+    return _ctc_finding(call) if record.op == "ctc" else None
 
 
 def _ctc_finding(call: Call) -> Finding | None:
