@@ -105,10 +105,10 @@ class Backward:
             return None
         if self._uses[arg] == 1 and not self._nodes[arg].shares_gradient:
             return self._gradient(arg)
-        if graph.can_rerun(node):
+        if graph.can_rerun_backward(node):
             share = graph.rerun_backward(index, node, gradient, slot, self._nodes[arg].size)
             return share.reshape(self._forward.shape(arg))
-        # Softmaxes, pooling and dropout: they pass trouble on, but start none.
+        # Softmaxes, joins, pooling and dropout: they pass trouble on, but start none.
         nan_operand = any(value.stats.nan for value in self._forward.records[index].inputs)
         return self._gradient(arg) if incoming.marks is not None or nan_operand else None
 

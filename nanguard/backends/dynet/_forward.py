@@ -69,7 +69,7 @@ class Forward:
         inputs, operands = [self.values[t] for t in terms], [self.array(t) for t in terms]
         site = self._sites[index]
         return self.trace.record(
-            "add_n", inputs, operands, [self.array(index)], name="+", site=site
+            "add_n", inputs, operands, [self.array(index)], name="add", site=site
         )
 
     def _operation(self, index: int) -> Record:
@@ -77,7 +77,7 @@ class Forward:
         op, name = _operations.describe(node.kind)
         args = list(node.args)
         if node.kind == "CwiseSum" and self._is_subtraction(index):
-            op, name, args[1] = "sub", "-", self.nodes[args[1]].args[0]
+            op, name, args[1] = "sub", "subtract", self.nodes[args[1]].args[0]
         if node.kind in _BATCH_VARIANTS:
             name += "_batches" if node.batch < self.nodes[args[0]].batch else "_dim"
         inputs, operands = [self.values[each] for each in args], [self.array(each) for each in args]
@@ -112,7 +112,7 @@ class Forward:
         neutral = np.full(node.size, op == "mul", np.float32)
         number = graph.rerun_forward(index, node, [neutral])[0]
         if op == "mul" and np.isinf(number):  # `x / 0` is built as `x * (1 / 0)`
-            op, name, number = "div", "/", np.float32(0)
+            op, name, number = "div", "divide", np.float32(0)
         position = 0 if op == "sub" else 1
         role = "input" if np.isnan(number) or (np.isinf(number) and op == "sub") else "constant"
         inputs.insert(position, self.trace.leaf(number, role))
@@ -150,13 +150,8 @@ class Forward:
         return {index: terms for index, terms in sums.items() if terms}
 
     def _samples(self, terms: list[int]) -> list[int]:
-        first, *rest = terms
-        seed = self.nodes[first]
-        if seed.kind == "ConstantPlusX" and self._maker(seed.args[0]) == self._maker(rest[0]):
-            if self.array(first).tobytes() == self.array(seed.args[0]).tobytes():
-                terms = [seed.args[0], *rest]  # Python's sum() starts from 0
-        elif not seed.args and not self.array(first).any():
-            terms = rest
+        if not self.nodes[terms[0]].args and not self.array(terms[0]).any():
+            terms = terms[1:]  # the 0 that the total starts from
         alike = len({self._maker(each) for each in terms}) <= len(terms) // 2
         return terms if alike and len(terms) > 2 else []
 

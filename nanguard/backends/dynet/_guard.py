@@ -7,11 +7,9 @@ import math
 import os
 import weakref
 from collections.abc import Callable
-from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import _dynet
-import numpy as np
 
 from nanguard.backends._guard import BaseGuard
 from nanguard.backends.dynet import _parameters, _pool, _recorder
@@ -20,6 +18,7 @@ from nanguard.backends.dynet._internals import storage
 from nanguard.backends.dynet._lines import lines
 from nanguard.backends.dynet._trainers import Hooked, Protected
 from nanguard.core.incident import Incident
+from nanguard.core.losses import find_loss, loss_value
 from nanguard.core.policy import Policy
 from nanguard.diagnosis.trace import Trace
 from nanguard.reporting.reporter import Batch
@@ -33,6 +32,9 @@ class Guard(BaseGuard):
     """Protects DyNet trainers, and explains a bad step from its own computation graph."""
 
     _framework = "dynet"
+    _updated_graph: ClassVar[int | None] = (
+        None  # the version of the last in which any guard updated
+    )
 
     def __init__(
         self,
@@ -91,8 +93,11 @@ class Guard(BaseGuard):
             finally:
                 self._batch = outer
                 self._learn_lines()
-            if self._updates == updates and isinstance(result, _dynet.Expression | float):
-                self.observe(result)  # its update is still to come
+            if self._updates == updates:  # the update is still to come
+                with self._shield("reading the step's loss"):
+                    loss = find_loss(result)
+                    if loss is not None:
+                        self.observe(loss)
             return result
 
         return watched
@@ -103,11 +108,7 @@ class Guard(BaseGuard):
         The guard sees the loss of the last graph by itself. Where an update sums the gradients of
         several graphs, observe each one's loss before renewing the graph.
         """
-        if not isinstance(loss, _dynet.Expression | Real | np.ndarray):
-            raise TypeError(f"expected a DyNet expression or a number, not {type(loss).__name__}")
-        values = loss.npvalue() if isinstance(loss, _dynet.Expression) else loss
-        with np.errstate(all="ignore"):
-            value = float(np.sum(values))
+        value = loss_value(loss)
         self._add_loss(value)
         if not math.isfinite(value):
             self._learn_lines()
@@ -117,6 +118,7 @@ class Guard(BaseGuard):
     def _guard_update(self, trainer: Any, model: Any, update: Callable[[], None]) -> Any:
         gate = Gate(trainer, model, update, self._new_monitor)
         self._gates.add(gate)
+        lines.expect_news()
         self._follow_lines()
         return functools.partial(self._update, gate)
 
@@ -124,7 +126,8 @@ class Guard(BaseGuard):
         self._learn_lines()
         early_trace, self._early_trace = self._early_trace, None
         version, monitor = _dynet.cg_version(), gate.monitor
-        reused, gate.last_graph = gate.last_graph == version, version
+        reused = gate.last_graph == version
+        Guard._updated_graph = gate.last_graph = version
         evidence, ruling = gate.step(self._take_loss())
         self._conclude(monitor, evidence, ruling)
         self._updates += 1
@@ -157,13 +160,14 @@ class Guard(BaseGuard):
             with self._shield("reading the graph"):
                 trace = read()
         self._settle(trace=trace, replay=read, batch=self._batch)
+        found = self._incidents[-1].diagnosis
+        if found is not None and found.op and not found.line:
+            lines.expect_news()
 
     def _before_renewal(self) -> None:
         """Looks at a graph whose gradients will outlive it, as part of a later update."""
         version = _dynet.cg_version()
-        if not self._gates or any(gate.last_graph == version for gate in self._gates):
-            return
-        loss = _recorder.root_loss()
+        loss = _recorder.root_loss() if version != Guard._updated_graph and self._gates else None
         if loss is None:
             return
         if self._counted_graph != version:

@@ -23,9 +23,10 @@ from nanguard.core.sites import Site, current_site, is_user_file, site_among
 
 Place = tuple[str, int]
 
-# An event costs about half a microsecond, so this rate is about a fiftieth of the time.
-_EVENTS_PER_SECOND, _MOST_CREDIT, _LONGEST_STRETCH = 30_000, 60_000, 200_000
-_EVENTS_PER_NODE_LEARNT = 20
+# An event costs about a microsecond, so this rate is about a hundredth of the time.
+_EVENTS_PER_SECOND, _MOST_CREDIT, _LONGEST_STRETCH = 10_000, 8_000, 200_000
+_EVENTS_PER_NODE_LEARNT = 8
+_FREE_GRAPHS, _FREE_EVENTS = 32, 200_000
 
 
 class Lines:
@@ -38,12 +39,16 @@ class Lines:
         self._follows = is_user_file
         self._credit: float = _MOST_CREDIT
         self._credited_at = time.perf_counter()
-        self._events = 0
+        self._events = self._free_graphs = self._free_events = 0
         self._limit: float = _LONGEST_STRETCH
         self._saw_a_node = self._unlearnt = self._pinned = False
         self._known_orders: set[tuple[Place | None, Place | None]] = set()
         self._matcher = SiteMatcher()
         self._call_hook, self._line_hook = self._on_call, self._on_line  # bound once, for `is`
+
+    def expect_news(self) -> None:
+        """Lets the next few graphs be followed whatever the time, as when a model is new."""
+        self._free_graphs, self._free_events = _FREE_GRAPHS, _FREE_EVENTS
 
     def follow(self, always: bool = False) -> None:
         """Starts a stretch if time allows, and if no debugger or coverage tool is tracing."""
@@ -51,7 +56,8 @@ class Lines:
         now = time.perf_counter()
         earned = (now - self._credited_at) * _EVENTS_PER_SECOND
         self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), now
-        if (always or self._credit > 0) and sys.gettrace() is None and graph.readable():
+        affordable = self._credit > 0 or self._free()
+        if (always or affordable) and sys.gettrace() is None and graph.readable():
             self._start(sys._getframe(1), float("inf") if always else _LONGEST_STRETCH)
         else:
             self._version = -1  # After a cg_revert, unseen nodes would pass for those seen.
@@ -67,14 +73,14 @@ class Lines:
             yield
             return
         self.pause()
-        other, credit = sys.gettrace(), self._credit
+        other = sys.gettrace()
         self._start(None, float("inf"))
         self._pinned = True
         try:
             yield
         finally:
             self._stop(None)
-            self._pinned, self._credit = False, credit
+            self._pinned = False
             sys.settrace(other)
 
     def learn(self) -> None:
@@ -82,19 +88,29 @@ class Lines:
         if not self._unlearnt or self._version != _dynet.cg_version():
             return
         self._unlearnt = False
+        self._free_graphs -= 1
         places = [place for _, place in self._runs]
         orders = set(zip([None, *places], places, strict=False))
         if not orders <= self._known_orders:
             self._known_orders |= orders
             nodes = graph.nodes()
             self._matcher.learn(nodes, self._seen(len(nodes)))
-            self._credit -= _EVENTS_PER_NODE_LEARNT * len(nodes)
+            self._charge(_EVENTS_PER_NODE_LEARNT * len(nodes))
 
     def sites(self, nodes: Sequence[graph.Node]) -> list[Site | None]:
         seen = self._seen(len(nodes))
         if all(seen):
             return seen
         return [own or match for own, match in zip(seen, self._matcher.match(nodes), strict=True)]
+
+    def _free(self) -> bool:
+        return self._free_graphs > 0 and self._free_events > 0
+
+    def _charge(self, events: int) -> None:
+        if self._free():
+            self._free_events -= events
+        elif not self._pinned:
+            self._credit -= min(events, _LONGEST_STRETCH)
 
     def _seen(self, count: int) -> list[Site | None]:
         sites: list[Site | None] = []
@@ -123,7 +139,7 @@ class Lines:
                 frame.f_trace = None
             frame = frame.f_back
         if self._saw_a_node:  # loading the data must not use up the first graphs' share
-            self._credit -= min(self._events, _LONGEST_STRETCH)
+            self._charge(self._events)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._events += 1

@@ -10,11 +10,11 @@ from nanguard.diagnosis.trace import Finding
 
 # For each neutral operation: the C++ class, and after a colon the Python function if that differs.
 _KINDS = {
-    "add": "CwiseSum:+ ConstantPlusX:+ AddVectorToAllColumns:colwise_add",
-    "sub": "ConstantMinusX:-",
-    "mul": "CwiseMultiply:cmult ConstScalarMultiply:*",
+    "add": "CwiseSum:add ConstantPlusX:add AddVectorToAllColumns:colwise_add",
+    "sub": "ConstantMinusX:subtract",
+    "mul": "CwiseMultiply:cmult ConstScalarMultiply:multiply",
     "div": "CwiseQuotient:cdiv",
-    "neg": "Negate:-",
+    "neg": "Negate",
     "add_n": "Sum:esum Average",
     "lgamma": "LogGamma:lgamma",
     **{
@@ -76,8 +76,8 @@ def find_fault(kind: str, name: str, operands: list[np.ndarray]) -> Finding | No
     """
     first = operands[0]
     largest = float(np.abs(first).max())
-    if kind in ("MatrixMultiply", "AffineTransform"):
-        return _stale_memory(*operands) if kind == "MatrixMultiply" else None
+    if kind == "MatrixMultiply":
+        return _stale_memory(*operands)
     if kind in _ONLY_OVERFLOW:
         return Finding("overflow", f"{name} of values up to {largest:.3g} exceeds float32")
     if kind == "PoissonRegressionLoss" and first.max() > 88:

@@ -15,7 +15,7 @@ from nanguard.backends.dynet._gate import is_bad_norm
 from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._lines import lines
 from nanguard.core.evidence import Role
-from nanguard.core.scan import measure
+from nanguard.core.scan import measure, to_numpy
 from nanguard.core.tree import leaves
 from nanguard.diagnosis.trace import Trace
 
@@ -35,23 +35,12 @@ def index_of(expression: Any) -> int | None:
 
 def trace_graph(names: Mapping[Any, str], losses: Sequence[int] = ()) -> Trace | None:
     """The losses, the root of the backward pass, and if those are finite, the gradients."""
-    if not graph.readable():
-        return None
-    trace, nodes, root = Trace("dynet"), graph.nodes(), graph.root()
-    trace.batch_first = True
-    trace.inexact = "which saw only the last graph before the update"
-    ends = [*losses, *([] if root is None else [root])]
-    forward = Forward(trace, nodes, lines.sites(nodes), names)
-    forward.record(_ancestors(nodes, ends))
-    for index in ends:
-        trace.target(Role.LOSS, forward.values[index])
-    if root is not None and not _is_bad(trace):
-        Backward(forward, _ancestors(nodes, [root])).record()
-    return trace
+    return _trace(names, losses, graph.root()) if graph.readable() else None
 
 
 def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
     """`fn` may return expressions, or numbers that it took from the graph."""
+    version, size, earlier_root = _state_of_graph()
     result = None
     with lines.following():
         try:
@@ -61,16 +50,38 @@ def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
                 raise
     results = [each for _, each in leaves(result, strict=False) if not _is_stale(each)]
     bad = [each for each in results if not measure(each).finite]
-    ends = [index for index in map(index_of, bad) if index is not None]
-    if bad and not ends and graph.readable() and graph.root() is None and graph.evaluated_count():
-        ends = [graph.evaluated_count() - 1]
-    trace = trace_graph({}, ends) or Trace("dynet")
-    if bad and not _is_bad(trace):  # made outside the graph
-        trace.target(
-            Role.LOSS, trace.record("other", [], [], [float("nan")], name="result").outputs[0]
-        )
-    if _is_bad(trace):
-        _pool.clean_at_renewal()
+    trace = Trace("dynet")
+    if graph.readable():
+        root = graph.root()
+        if (version, earlier_root) == (_dynet.cg_version(), root) and graph.node_count() > size:
+            root = None  # `fn` only added to a graph that had been derived before
+        ends = [index for index in map(index_of, bad) if index is not None]
+        if bad and not ends and root is None and graph.evaluated_count():
+            ends = [graph.evaluated_count() - 1]
+        trace = _trace({}, ends, root)
+    if bad and not _is_bad(trace):
+        outside = trace.record("other", [], [], [to_numpy(bad[0])], name="code outside the graph")
+        trace.target(Role.LOSS, outside.outputs[0])
+    _pool.clean_at_renewal()  # or the next call would be blamed for what this one left
+    return trace
+
+
+def _state_of_graph() -> tuple[int, int, int | None]:
+    size, root = (graph.node_count(), graph.root()) if graph.readable() else (0, None)
+    return _dynet.cg_version(), size, root
+
+
+def _trace(names: Mapping[Any, str], losses: Sequence[int], root: int | None) -> Trace:
+    trace, nodes = Trace("dynet"), graph.nodes()
+    trace.batch_first = True
+    trace.inexact = "which saw only the last graph before the update"
+    ends = [*losses, *([] if root is None else [root])]
+    forward = Forward(trace, nodes, lines.sites(nodes), names)
+    forward.record(_ancestors(nodes, ends))
+    for index in ends:
+        trace.target(Role.LOSS, forward.values[index])
+    if root is not None and not _is_bad(trace):
+        Backward(forward, _ancestors(nodes, [root])).record()
     return trace
 
 

@@ -155,9 +155,14 @@ def _value_tensor(index: int) -> Tensor:
 
 
 def can_rerun(node: Node) -> bool:
-    """Not if the node keeps notes between its passes: autobatching lays those out differently."""
+    """Not if the node keeps notes between its passes: autobatching leaves those unfilled."""
     keeps_notes = library.exports(f"_ZNK5dynet{len(node.kind)}{node.kind}16aux_storage_sizeEv")
     return not (keeps_notes or node.shares_value)
+
+
+def can_rerun_backward(node: Node) -> bool:
+    """Joins keep their notes in the node itself, and only their forward pass writes them."""
+    return can_rerun(node) and not node.kind.startswith("Concatenate")
 
 
 def rerun_forward(index: int, node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:

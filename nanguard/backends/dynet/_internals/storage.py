@@ -90,7 +90,10 @@ def layout() -> _Layout:
     expect(len(offsets) == 1, "a parameter's tensor")
     for parameter in parameters:
         _test_storage(Storage(parameter, offsets[0]))
-    return _Layout(offsets[0], _test_trainer(model))
+    found = _Layout(offsets[0], _test_trainer(model))
+    for parameter in parameters:
+        parameter.zero()  # After a cg_revert, DyNet hands this memory out again as if cleared.
+    return found
 
 
 def _holds_values(parameter: Any, offset: int) -> bool:
