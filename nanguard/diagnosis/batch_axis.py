@@ -115,8 +115,13 @@ def _data_entries(trace: Trace) -> list[Value]:
         leaves.update((value, None) for value in record.inputs if value.role == "input")
         given = [value for value in record.inputs if value.role == "input" or value in data]
         if not any(value.learned for value in record.inputs):
-            data.update(record.outputs if given else ())
+            # A batch's own statistics are no batch.
+            reduced = record.op in vocabulary.REDUCTIONS and 0 in (record.axes or (0,))
+            data.update(record.outputs if given and not reduced else ())
         elif record.phase == "forward":
+            if record.op in vocabulary.ELEMENTWISE and record.outputs:
+                # Nor is what gets broadcast over it, such as a mask or class weights.
+                given = [each for each in given if len(each.shape) == len(record.outputs[0].shape)]
             entries.update((_before_reshaping(value), None) for value in given)
     found = _gather_samples(list(entries or leaves))
     return [value for value in found if value.shape and value.shape[0] > 1]

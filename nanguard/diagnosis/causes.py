@@ -108,9 +108,7 @@ def _finite_elsewhere(
         return None
     with np.errstate(all="ignore"):
         expected = float(function(operands[0]))
-    if not abs(expected) < _LARGEST.get(output.dtype or "", 1e308) / 4 or "float8" in str(
-        output.dtype
-    ):
+    if not abs(expected) < _largest_of(output) / 4:
         return None
     return Finding("backend", f"{expression(record, operands)} is {expected:.3g} in NumPy")
 
@@ -149,10 +147,17 @@ def _quotient(record: Record, output: Value, kind: int, operands: Operands) -> F
         top, bottom = (_maker(value) for value in record.inputs)
         if bottom and bottom.op == "sum" and _is_exp_of_a_mask(_maker(bottom.inputs[0])):
             return Finding("all-masked", f"every term of this softmax is masked, so it is {what}")
-        averages = top and top.op in ("sum", "add_n") and _is_a_count(record.inputs[1])
+        averages = top and _adds_up(top, record.inputs[1]) and _is_a_count(record.inputs[1])
         if averages or _called(record) & _AVERAGES:
             return Finding("empty-reduction", f"an average over too few elements is {what}")
     return Finding("singularity", f"{what} is {_result(kind)}", remedy="division")
+
+
+def _adds_up(record: Record, count: Value) -> bool:
+    if record.op != "matmul":
+        return record.op in ("sum", "add_n", "cross_entropy")
+    masked = any(not each.learned and each.stats.absmax <= 1 for each in record.inputs)
+    return masked and math.prod(record.outputs[0].shape) == math.prod(count.shape)
 
 
 def _is_a_count(value: Value) -> bool:
@@ -251,11 +256,24 @@ def _by_magnitude(record: Record, output: Value, kind: int, operands: Operands) 
 
 def _is_huge(record: Record, output: Value) -> bool:
     """Whether a sum of products of the inputs could exceed the output's dtype."""
-    largest = _LARGEST.get(output.dtype or "", 448.0 if "float8" in str(output.dtype) else 1.7e308)
+    largest = _largest_of(output)
     norms = sorted(value.stats.norm for value in record.inputs)
     if record.op == "matmul" and len(norms) > 1:
         return norms[-1] * max(norms[-2], 1.0) * 2 > largest
     return bool(norms) and norms[-1] * 2 > math.sqrt(largest)
+
+
+def find_laundered(record: Record) -> Value | None:
+    """The Inf behind an input that holds its dtype's largest number, as nan_to_num leaves it."""
+    for value in record.inputs:
+        maker = _maker(value)
+        if maker is not None and value.stats.absmax > 0.99 * _largest_of(value):
+            return next((each for each in maker.inputs if each.marks is not None), None)
+    return None
+
+
+def _largest_of(value: Value) -> float:
+    return _LARGEST.get(value.dtype or "", 448.0 if "float8" in str(value.dtype) else 1.79e308)
 
 
 def _largest_input(record: Record) -> float:

@@ -9,7 +9,7 @@ from nanguard.core.incident import Diagnosis
 from nanguard.core.sites import Site
 from nanguard.diagnosis import masks, vocabulary
 from nanguard.diagnosis.blame import Link, find_origins, looks_deliberate
-from nanguard.diagnosis.causes import expression, find_cause
+from nanguard.diagnosis.causes import expression, find_cause, find_laundered
 from nanguard.diagnosis.fixes import fix_for
 from nanguard.diagnosis.marks import NAN
 from nanguard.diagnosis.rows import find_rows
@@ -47,6 +47,9 @@ def compose(
 
 def _explain(trace: Trace, role: Role, origins: list[Link]) -> Diagnosis:
     origin = origins[0]
+    laundered = origin.value.producer and find_laundered(origin.value.producer)
+    if laundered and (earlier := find_origins([laundered])):
+        return _explain(trace, role, earlier)
     culprit, finding, phase = _blame(origin)
     suspects = [each for each in origins if _same_fault(each, origin)]
     misuse = masks.find_misuse(origin) if looks_deliberate(origin) else None

@@ -110,16 +110,19 @@ def _rows_of_a_list(trace: Trace, origins: Sequence[Link]) -> Rows | None:
         rows = [row for row, value in enumerate(record.inputs) if value in tainted]
         if rows and record.phase == "forward":
             tainted.update(record.outputs)
-            if _joins_samples(record):  # the last such list is the outermost
-                found = (rows, len(record.inputs)) if len(rows) < len(record.inputs) else None
+            terms = _terms_per_sample(record)
+            if terms:  # the last such list is the outermost
+                samples, size = sorted({row // terms for row in rows}), len(record.inputs) // terms
+                found = (samples, size) if len(samples) < size else None
     return found
 
 
-def _joins_samples(record: Record) -> bool:
-    if record.op not in ("add_n", "move") or len(record.inputs) < 2:
-        return False
-    makers = {
-        value.producer and (value.producer.site, value.producer.op) for value in record.inputs
-    }
-    alike = len(makers) <= len(record.inputs) // 2  # unlike the terms of one loss
-    return alike and all(math.prod(value.shape) == 1 for value in record.inputs)
+def _terms_per_sample(record: Record) -> int | None:
+    """None unless the record joins the scalar losses of several samples."""
+    if record.op not in ("add_n", "move") or any(math.prod(v.shape) != 1 for v in record.inputs):
+        return None
+    makers = [each.producer and (each.producer.site, each.producer.op) for each in record.inputs]
+    if len(set(makers)) > len(makers) // 2:  # the terms of one loss are all different
+        return None
+    periods = range(1, len(makers) // 2 + 1)
+    return next((p for p in periods if makers == makers[:p] * (len(makers) // p)), 1)

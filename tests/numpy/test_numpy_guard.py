@@ -229,3 +229,13 @@ def test_rows_are_found_where_no_batch_axis_is_left(loss):
     weights, guard = np.ones((2, 3)), Guard()
     guard.protect(lambda each: loss(each, weights), weights)(batch)
     assert guard.incidents[0].diagnosis.rows == [3]
+
+
+def test_an_inf_is_followed_through_nan_to_num():
+    diagnosis = nanguard.explain(lambda x: 2 * np.nan_to_num(np.log(x + 1)), BAD)
+    assert (diagnosis.cause, diagnosis.op) == ("singularity", "log")
+
+
+def test_a_masked_mean_of_nothing_by_a_dot_product():
+    diagnosis = nanguard.explain(lambda x, mask: x @ mask / mask.sum(), GOOD, np.zeros(2))
+    assert diagnosis.cause == "empty-reduction"
