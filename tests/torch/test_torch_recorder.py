@@ -160,6 +160,37 @@ def test_rows_are_counted_in_the_batch_and_not_in_the_data_set(way):
     assert (found.cause, found.rows, found.batch_size) == ("bad-input", [2], 6)
 
 
+def test_rows_of_a_batch_that_the_step_draws_at_random():
+    model, scale = nn.Linear(3, 2), torch.ones(5, 1)
+    scale[3] = 1e6
+
+    found = nanguard.explain(lambda: model(torch.randn(5, 3)).abs().mul(scale.clone()).exp().sum())
+
+    assert found.rows == [3]
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_rows_of_sequences_with_time_first(layer):
+    model, sequences = layer(3, 4), torch.randn(7, 5, 3)
+    sequences[4, 2, 0] = math.nan
+
+    found = nanguard.explain(lambda batch: model(batch)[0].sum(), sequences)
+
+    assert (found.cause, found.rows, found.batch_size) == ("bad-input", [2], 5)
+
+
+def test_plain_tensors_serve_as_weights_where_there_is_no_module():
+    def step(weights, batch):
+        (batch @ weights).square().sum(1).sqrt().sum().backward()
+
+    batch = torch.randn(5, 3)
+    batch[1] = 0
+    spoiled = torch.full((3, 4), math.nan, requires_grad=True)
+
+    assert nanguard.explain(step, torch.randn(3, 4, requires_grad=True), batch).rows == [1]
+    assert nanguard.explain(step, spoiled, batch).cause == "bad-parameter"
+
+
 def test_a_bad_label_among_good_inputs():
     model, targets = nn.Linear(3, 1), torch.zeros(5)
     targets[3] = math.nan

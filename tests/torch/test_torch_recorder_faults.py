@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -342,6 +343,40 @@ def custom_backward(h):
 custom_backward.marked_in = Softplus
 
 
+class Foreign(torch.autograd.Function):
+    """Computes outside PyTorch, as an extension's kernel does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        result = torch.empty_like(x)
+        with np.errstate(all="ignore"):
+            np.sqrt(x.detach().numpy().ravel(), out=result.view(-1).numpy())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with np.errstate(all="ignore"):
+            slope = 0.5 / np.sqrt(ctx.saved_tensors[0].detach().numpy())
+            return torch.from_numpy(gradient.numpy() * slope)
+
+
+@fault("unknown", op="Foreign")
+def foreign_kernel(h):
+    return Foreign.apply(h.abs() * at_row(-1)).mean()  # here
+
+
+@fault("unknown", "backward", op="Foreign")
+def foreign_derivative(h):
+    return Foreign.apply(h.abs() * at_row(0)).mean()  # here
+
+
+@fault("domain", op="log")
+def fault_before_a_foreign_kernel(h):
+    values = (h.abs() * at_row(-1)).log()  # here
+    return Foreign.apply(values.abs()).mean()
+
+
 @fault("empty-reduction", rows=None, op="mean")
 def mean_of_an_empty_selection(h):
     return h[h > 1e9].mean()  # here
@@ -374,7 +409,7 @@ def only_classes_of_weight_zero(h):
     return F.cross_entropy(h, torch.zeros(BATCH, dtype=torch.long), weight)  # here
 
 
-@fault("empty-reduction", rows=None, op="std")
+@fault("empty-reduction", rows=..., op="std")
 def deviation_of_one_sample(h):
     advantage = h[:1, 0]
     return (advantage / (advantage.std() + 1e-8)).sum()  # here

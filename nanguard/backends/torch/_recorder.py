@@ -87,9 +87,13 @@ class Recorder:
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Declares the step's arguments before it runs, so that rows are counted in them."""
         with self._own_work():
-            for name, leaf in arrays([*args, *kwargs.values()], strict=False):
-                if isinstance(leaf, torch.Tensor):
-                    self._tape.add_input(internals.underlying(leaf), name)
+            given = {f"argument {index}": each for index, each in enumerate(args)} | kwargs
+            named = [pair for pair in arrays(given, strict=False) if torch.is_tensor(pair[1])]
+            sizes = {each.shape[:1] for _, each in named if _is_plain_batch(each)}
+            for name, tensor in named:
+                # Weights may be plain arguments too: in a container, or of other sizes.
+                batched = name in given and (not sizes or tensor.shape[:1] in sizes)
+                self._tape.add_input(internals.underlying(tensor), name, surely_data=batched)
 
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         """Marks what the tensor holds now as something that has to be finite."""
@@ -141,6 +145,10 @@ class Recorder:
         tape = self._tape
         if len(tape.trace.records) > (_MOST_RECORDS if tape.differentiable else _MOST_IDLE_RECORDS):
             self._tape = Tape(self._names)
+
+
+def _is_plain_batch(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 0 and not (tensor.requires_grad or tensor.is_nested)
 
 
 def _caller() -> FrameType | None:

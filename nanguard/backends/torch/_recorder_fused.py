@@ -29,6 +29,7 @@ def record_steps(call: Call, outputs: list[torch.Tensor]) -> Record | None:
 def _ctc(call: Call, outputs: list[torch.Tensor]) -> Record:
     # The second output, the table of partial alignments, is full of -inf by design.
     record = call.record("ctc", call.inputs, call.operands, outputs[:1])
+    call.trace.batch_size = len(outputs[0])
     if record.outputs[0].stats.posinf:
         targets = call.arguments["targets"]
         frames, counts = (

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # fast paths, which changes results.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
+FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function
 

@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nanguard.diagnosis.trace import Remap, Trace, Value
 
+Kernel = Callable[[torch.Tensor], Value]
+
 # A tensor that is filled slice by slice is merged this often, to keep the trace linear.
 _MOST_WRITES = 64
 
@@ -40,6 +42,7 @@ class _Contents:
     shown: dict[Window, Value] = field(default_factory=dict)  # since the last write
     writes: dict[Window, Value] = field(default_factory=dict)  # oldest first
     complete: bool = False  # whether the writes cover the storage
+    kernel: Kernel | None = None  # that fills it unseen
 
 
 def window_of(tensor: torch.Tensor) -> Window | None:
@@ -81,13 +84,21 @@ class Memory:
             return tensor in self._unstrided
         return tensor.untyped_storage() in self._storages
 
-    def is_stale(self, tensor: torch.Tensor) -> bool:
-        """Whether part of it was written through another view since it was last read."""
+    def expect(self, tensor: torch.Tensor, kernel: Kernel) -> None:
+        """What the tensor holds when it is first read is the result of `kernel`."""
+        self._storages[tensor.untyped_storage()] = _Contents(kernel=kernel)
+
+    def is_unfinished(self, tensor: torch.Tensor, slicing: bool) -> bool:
+        """Whether a view of it is better left until it is read.
+
+        A kernel may have yet to fill it, and measuring a tensor anew for each slice that is
+        written to it would take quadratic time.
+        """
         window = window_of(tensor)
-        contents = window and self._storages.get(tensor.untyped_storage())
-        return bool(
-            contents and len(contents.writes) > contents.complete and window not in contents.shown
-        )
+        contents = None if window is None else self._storages.get(tensor.untyped_storage())
+        if contents is None or window in contents.shown:
+            return False
+        return bool(contents.kernel) or (slicing and len(contents.writes) > contents.complete)
 
     def read(self, tensor: torch.Tensor) -> Value:
         window = window_of(tensor)
@@ -98,9 +109,13 @@ class Memory:
         contents = self._contents(tensor)
         value = contents.shown.get(window)
         if value is None:
-            if not contents.writes:
+            if contents.writes:
+                value = self._assemble(tensor, window, contents)
+            elif contents.kernel:
+                value = contents.kernel(tensor)
+            else:
                 return self.restart(tensor)
-            value = contents.shown[window] = self._assemble(tensor, window, contents)
+            contents.shown[window] = value
         return value
 
     def restart(self, tensor: torch.Tensor) -> Value:

@@ -54,8 +54,8 @@ _SYNONYMS = {
     "cholesky_solve cholesky_inverse linalg_lu_solve linalg_lstsq linalg_pinv",
     "logdet": "linalg_slogdet",
     "decomposition": "linalg_svd linalg_eigh linalg_eig linalg_qr linalg_lu_factor_ex",
-    "constant": "full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones rand "
-    "rand_like randn randn_like randint randint_like randperm arange linspace logspace eye "
+    "constant": "full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones "
+    "rand_like randn_like randint_like randperm arange linspace logspace eye "
     "scalar_tensor zero uniform exponential random",
 }
 _OPS = {name: op for op, names in _SYNONYMS.items() for name in names.split()}
@@ -75,6 +75,8 @@ _FAMILIAR_NAMES = {
 _DECORATION = re.compile(r"^_*(foreach_|native_)?|(_forward)?_?$")
 _ATTENTION = re.compile(r"(scaled_dot_product|flash_attention|efficient_attention)(?!.*backward)")
 _UNFILLED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|set|resize(_as)?")
+# Scripts draw synthetic batches, and only what enters as an input has rows.
+DRAWN = ("rand", "randn", "randint")
 _COLLECTIVES = ("c10d", "_c10d_functional", "fsdp")
 _ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 # These replace all that `self` held, which may be uninitialised memory.
@@ -92,7 +94,7 @@ _COEFFICIENTS = frozenset({"alpha", "beta"})
 
 class Effect(Enum):
     NONE = auto()  # yields no new tensor
-    UNKNOWN = auto()  # leaves contents that cannot be known yet: `empty`, collectives
+    UNKNOWN = auto()  # its result counts as coming from outside: `empty`, collectives
     LITERAL = auto()  # announces a tensor made from Python or NumPy data
     VIEW = auto()
     COMPUTE = auto()
@@ -143,7 +145,7 @@ def spec_of(func: Any) -> Spec:
 
 
 def _effect(func: Any, namespace: str, key: str, writes: tuple[str, ...]) -> Effect:
-    if namespace in _COLLECTIVES or _UNFILLED.fullmatch(key):
+    if namespace in _COLLECTIVES or key in DRAWN or _UNFILLED.fullmatch(key):
         return Effect.UNKNOWN
     if key == "lift_fresh":
         return Effect.LITERAL

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from nanguard.backends.torch import _recorder_internals as internals
-from nanguard.backends.torch._recorder_stack import EMPTY, Stack, read_stack
+from nanguard.backends.torch._recorder_stack import EMPTY, Stack
 from nanguard.core.sites import Site, current_site
 from nanguard.diagnosis.trace import Record, Trace, Value
 
@@ -27,6 +28,7 @@ class Names:
     """The dotted paths of modules, parameters and buffers."""
 
     def __init__(self, roots: Iterable[torch.nn.Module]) -> None:
+        self.has_weights = False
         self._paths: dict[int, str] = {}
         self._tensors: dict[int, tuple[str, str]] = {}
         self._alive: list[object] = []  # so that no id is reused
@@ -41,6 +43,7 @@ class Names:
             for path, tensor in named():
                 self._tensors.setdefault(id(tensor), (role, _tidy(path)))
                 self._alive.append(tensor)
+                self.has_weights |= role == "parameter"
 
     def knows(self, module: torch.nn.Module) -> bool:
         return id(module) in self._paths
@@ -62,17 +65,17 @@ def _tidy(path: str) -> str:
 class Locator:
     """Autograd numbers its nodes as it makes them, each just before its operation is seen here."""
 
-    def __init__(self, trace: Trace, names: Names) -> None:
+    def __init__(self, trace: Trace, names: Names, read: Callable[[torch.Tensor], Value]) -> None:
         self.passes = 0  # backward passes under way
         self.made_node = False  # whether autograd did so for the operation last located
         self._trace = trace
         self._names = names
+        self._read = read
         self._nodes: dict[int, Record] = {}
         self._counted = {threading.get_ident(): internals.next_node_number()}
         self._unclaimed: list[int] = []
 
-    def locate(self, caller: FrameType | None) -> Place:
-        stack = read_stack(caller)
+    def locate(self, stack: Stack) -> Place:
         if stack.compiled:
             self._trace.inexact = "which ran without torch.compile"
         module = self._module(stack)
@@ -102,6 +105,21 @@ class Locator:
             self._nodes[number] = origin
             self._counted[threading.get_ident()] = number + 1
 
+    def kernel(self, function: FrameType, place: Place) -> Callable[[Any], Value]:
+        """Describes what a custom function computes outside PyTorch: in NumPy, C++ or Triton."""
+        inputs = [*self._arguments(function), *(place.forward.inputs if place.forward else ())]
+        name = function.f_locals["cls"].__name__ if "cls" in function.f_locals else "backward"
+        details = {"phase": place.phase, "module": place.module, "forward": place.forward}
+        site = None if place.forward else current_site(function)
+
+        def describe(result: Any) -> Value:
+            operands = [None] * len(inputs)
+            return self._trace.record(
+                "other", inputs, operands, [result], name=name, site=site, **details
+            ).outputs[0]
+
+        return describe
+
     def _is_final(self, receiver: torch.Tensor | None) -> bool:
         """Checkpointing runs a backward pass inside another, as far as copies of its inputs."""
         return receiver is not None and (
@@ -121,16 +139,36 @@ class Locator:
             self._nodes[self._unclaimed.pop()] = self._custom_function(function, place)
 
     def _custom_function(self, frame: FrameType, place: Place) -> Record:
-        name, site = frame.f_locals["cls"].__name__, current_site(frame)
-        return self._trace.record("other", [], [], [], name=name, site=site, module=place.module)
+        """Stands for the function as a whole. The operations inside it are recorded as usual."""
+        inputs = self._arguments(frame)
+        return self._trace.record(
+            "other",
+            inputs,
+            [None] * len(inputs),
+            [np.zeros((), bool)],
+            name=frame.f_locals["cls"].__name__,
+            site=current_site(frame),
+            module=place.module,
+        )
+
+    def _arguments(self, frame: FrameType) -> list[Value]:
+        given = frame.f_locals["args"]
+        return [self._read(internals.underlying(each)) for each in given if torch.is_tensor(each)]
 
     def _module(self, stack: Stack) -> str | None:
         if stack.module is None or stack.root is None:
             return None
         module = stack.module.f_locals["self"]
+        if vars(module).get("batch_first") is False:  # recurrent layers and attention
+            self._note_batch(stack.module.f_locals["args"])
         if not self._names.knows(module):
             self._names.add(stack.root.f_locals["self"])
         return self._names.of_module(module)
+
+    def _note_batch(self, args: tuple[object, ...]) -> None:
+        first = args[0] if args else None
+        if isinstance(first, torch.Tensor) and first.dim() == 3 and not first.is_nested:
+            self._trace.batch_size = self._trace.batch_size or first.shape[1]
 
 
 def follows_gradients(inputs: Sequence[Value]) -> bool:

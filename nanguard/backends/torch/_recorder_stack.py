@@ -21,7 +21,7 @@ class Stack:
     site: Site | None = None
     module: FrameType | None = None  # the innermost call of a module
     root: FrameType | None = None  # and the outermost
-    function: FrameType | None = None  # the innermost `apply` of a custom autograd function
+    function: FrameType | None = None  # the innermost call of a custom autograd function
     optimizer: bool = False
     checkpoint: bool = False
     compiled: bool = False
@@ -47,7 +47,7 @@ def read_stack(start: FrameType | None) -> Stack:
             stack.site = stack.site or _site(frames[-2:])
         elif code is internals.MODULE_CALL:
             stack.module, stack.root = stack.module or frame, frame
-        elif code is internals.FUNCTION_APPLY:
+        elif code is internals.FUNCTION_APPLY or code is internals.FUNCTION_BACKWARD:
             stack.function = stack.function or frame
         else:
             stack.optimizer |= kind == _OPTIMIZER

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 from nanguard.backends.torch import _recorder_internals as internals
 from nanguard.backends.torch._recorder_call import Call, measurable, operands_in, tensors_in
 from nanguard.backends.torch._recorder_fused import record_steps, updates_statistics
-from nanguard.backends.torch._recorder_memory import Memory, through_storage, window_of
-from nanguard.backends.torch._recorder_ops import Effect, Spec, axes_of, spec_of
+from nanguard.backends.torch._recorder_memory import Kernel, Memory, through_storage, window_of
+from nanguard.backends.torch._recorder_ops import DRAWN, Effect, Spec, axes_of, spec_of
 from nanguard.backends.torch._recorder_place import Locator, Names, Place, follows_gradients
+from nanguard.backends.torch._recorder_stack import read_stack
 from nanguard.core.evidence import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis import vocabulary
@@ -24,6 +26,7 @@ Finish = Callable[[Any], None]
 
 # Done in place, these lose an operand that the explanation quotes, so it is copied first.
 _QUOTED = vocabulary.ELEMENTWISE - {"add", "sub", "neg", "cast", "where", "elementwise"}
+_MOST_INDICES = 2**16
 
 
 class Tape:
@@ -32,7 +35,8 @@ class Tape:
         self.differentiable = False  # whether autograd has been at work
         self._names = names
         self._memory = Memory(self.trace, self._new_leaf)
-        self.locator = Locator(self.trace, names)
+        self.locator = Locator(self.trace, names, self._read)
+        self._data: set[Value] = set()
         self._numbers: dict[Any, Value] = {}
 
     def begin(
@@ -42,14 +46,17 @@ class Tape:
         spec = spec_of(func)
         if spec.effect is Effect.NONE:
             return None
-        if spec.effect is Effect.UNKNOWN:
-            return functools.partial(self._forget, args if func.namespace != "aten" else ())
         if spec.key == "detach" and internals.receiver(internals.running_node()) is None:
             return None
-        place = self.locator.locate(caller)
+        stack = read_stack(caller)
+        place = self.locator.locate(stack)
+        if spec.effect in (Effect.UNKNOWN, Effect.LITERAL):
+            custom = stack.function is not None and not stack.checkpoint
+            kernel = self.locator.kernel(stack.function, place) if custom else None
+            # A collective also overwrites its arguments, some time later.
+            overwritten = args if func.namespace != "aten" else ()
+            return functools.partial(self._arrive, spec, kernel, overwritten)
         arguments = spec.bind(args if internals.schema_of(func) else (args,), kwargs)
-        if spec.effect is Effect.LITERAL:
-            return functools.partial(self._literal, place)
         if spec.effect is Effect.VIEW:
             return self._begin_view(func, spec, arguments, place)
         if spec.on_lists:
@@ -59,10 +66,13 @@ class Tape:
             return None
         return functools.partial(self._finish, self._call(func, spec, arguments, place))
 
-    def add_input(self, tensor: torch.Tensor, name: str) -> None:
+    def add_input(self, tensor: torch.Tensor, name: str, *, surely_data: bool) -> None:
         """Declares an argument of the step, whose first axis is likely the batch."""
         if not (self._names.of_tensor(tensor) or isinstance(tensor, torch.nn.Parameter)):
-            self._memory.show(tensor, self.trace.leaf(measurable(tensor), "input", name))
+            value = self.trace.leaf(measurable(tensor), "input", name)
+            self._memory.show(tensor, value)
+            if surely_data:
+                self._data.add(value)
 
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         value = self._memory.read(tensor)
@@ -96,14 +106,21 @@ class Tape:
                 self._numbers[operand] = self.trace.leaf(number, "constant")
             return self._numbers[operand]
         value = self._memory.read(operand)
+        if value.learned or not value.dtype or value in self._data or not self._is_weight(operand):
+            return value
         # How a weight was initialised is no part of the step, even if the trace saw it.
-        if not value.learned and value.dtype and isinstance(operand, torch.nn.Parameter):
-            return self._memory.restart(operand)
-        return value
+        return self._memory.restart(operand)
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        """Beside a model, a plain tensor that asks for its gradient is data, as for a penalty."""
+        if isinstance(tensor, torch.nn.Parameter):
+            return True
+        is_leaf = tensor.requires_grad and not internals.is_view(tensor) and tensor.is_leaf
+        return is_leaf and not (self._names.has_weights and tensor.dim())
 
     def _new_leaf(self, tensor: torch.Tensor) -> Value:
-        trainable = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-        role, name = self._names.of_tensor(tensor) or ("parameter" if trainable else "input", "")
+        unnamed = "parameter" if self._is_weight(tensor) else "input", ""
+        role, name = self._names.of_tensor(tensor) or unnamed
         return self.trace.leaf(measurable(tensor), role, name)
 
     def _fetches_data(self, spec: Spec, arguments: dict[str, Any]) -> bool:
@@ -130,9 +147,9 @@ class Tape:
             if place.delivers:
                 self.trace.target(Role.GRADIENT, self._memory.read(source))
             return None
-        # Reading a half-filled tensor for every slice of it would take quadratic time.
-        unread = spec.op == "move" and self._memory.is_stale(source)
-        if unread or (spec.selects and self._fetches_data(spec, arguments)):
+        if self._memory.is_unfinished(source, spec.op == "move") or (
+            spec.selects and self._fetches_data(spec, arguments)
+        ):
             return None
         call, window = self._call(func, spec, arguments, place), window_of(source)
 
@@ -140,7 +157,7 @@ class Tape:
             outputs = tensors_in(result)
             op = spec.op if outputs and outputs[0].dtype is source.dtype else "other"
             remap = None
-            if op == "move" and call.inputs[0].marks is not None:
+            if op == "move":
                 remap = through_storage([window], [window_of(each) for each in outputs])
             axes = axes_of(spec, arguments, len(call.inputs[0].shape))
             record = call.record(op, call.inputs[:1], [source], outputs, axes=axes, remap=remap)
@@ -179,14 +196,14 @@ class Tape:
             self.differentiable = True
             self.locator.claim(record, rebases=any(map(internals.is_view, written)))
 
-    def _literal(self, place: Place, tensor: torch.Tensor) -> None:
-        self._memory.forget(tensor)
-        if not tensor.dim():
-            self._memory.write(tensor, self.trace.leaf(measurable(tensor), "constant"))
-
-    def _forget(self, args: tuple[Any, ...], result: Any) -> None:
-        for tensor in tensors_in([args, result]):
+    def _arrive(self, spec: Spec, kernel: Kernel | None, overwritten: Any, result: Any) -> None:
+        """Notes tensors whose contents come from outside."""
+        for tensor in tensors_in([overwritten, result]):
             self._memory.forget(tensor)
+            if kernel is not None and spec.key not in DRAWN and window_of(tensor):
+                self._memory.expect(tensor, kernel)
+            elif spec.effect is Effect.LITERAL and not tensor.dim():
+                self._memory.write(tensor, self.trace.leaf(measurable(tensor), "constant"))
 
 
 def _record(call: Call, outputs: list[torch.Tensor]) -> Record:
@@ -197,9 +214,16 @@ def _record(call: Call, outputs: list[torch.Tensor]) -> Record:
     elif op == "cast" and _is_copy(inputs[0], call.operands[0], outputs[0]):
         op = "reshape"
     axes = axes_of(spec, call.arguments, len(inputs[0].shape)) if inputs else None
-    moves_bad = op in ("gather", "move") and any(value.marks for value in inputs)
-    remap = call.rerun() if moves_bad else None
+    remap = call.rerun() if op in ("gather", "move") and _worth_following(call) else None
     return call.record(op, inputs, call.operands, outputs, axes=axes, remap=remap)
+
+
+def _worth_following(call: Call) -> bool:
+    """Bad elements must be followed; rows too, where keeping the indices costs little."""
+    if any(value.marks for value in call.inputs):
+        return True
+    indices = sum(math.prod(value.shape) for value in call.inputs if value.dtype is None)
+    return call.place.phase == "forward" and indices <= _MOST_INDICES
 
 
 def _is_copy(value: Value, source: Any, result: torch.Tensor) -> bool:

@@ -1,0 +1,9 @@
+"""Guards the `Trainer` of transformers."""
+
+from nanguard.core.frameworks import require
+
+require("transformers", "transformers")
+
+from nanguard.integrations.transformers._callback import GuardCallback  # noqa: E402
+
+__all__ = ["GuardCallback"]
