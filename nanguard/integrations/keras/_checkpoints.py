@@ -1,0 +1,147 @@
+"""The guard's state in Keras's checkpoints, and no poisoned checkpoint in place of a good one.
+
+The state is an attribute of an HDF5 file or a member of a `.keras` archive. Keras passes over both.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras.src.saving import saving_lib
+
+from nanguard.core.evidence import Fault, Role, dead_weights, faults_in
+from nanguard.core.incident import printable
+from nanguard.core.scan import scan
+from nanguard.core.shield import Shield
+from nanguard.core.stats import ScanResult
+from nanguard.integrations.keras._hooks import hook
+from nanguard.integrations.keras._link import link_of
+from nanguard.integrations.keras._optimizers import optimizers_of
+from nanguard.integrations.keras._variables import by_name
+
+VERSION = 1
+_KEY = "nanguard.json"
+
+_shield = Shield()
+
+
+def install() -> None:
+    """A checkpoint is often loaded before the callback is made, so this runs at import."""
+    for name in ("save", "save_weights"):
+        hook(keras.Model, name, _on_save)
+    hook(keras.Model, "load_weights", _on_load_weights)
+    # Private, but the one place behind all public names of `load_model`, however imported.
+    hook(saving_lib, "load_model", _on_load_model)
+
+
+def begin_fit(model: keras.Model) -> None:
+    """Notes the state of the variables, and resumes the guard if the model was loaded."""
+    link = link_of(model)
+    link.at_start = _scan(_variables(model))
+    text, link.loaded = link.loaded, None
+    if text is None or link.guard._latest is not None:
+        return
+    with _shield("resuming from the checkpoint"):
+        saved = json.loads(text)
+        if saved["version"] > VERSION:
+            raise ValueError("a newer nanguard wrote its state; upgrade nanguard")
+        # With another optimizer, the weights begin a new run, as in fine-tuning.
+        if saved["iterations"] == _iterations(model):
+            link.guard.load_state_dict(saved["guard"])
+
+
+def _on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    link, path = link_of(model), _local_path(filepath)
+    if link.guard is None or path is None:
+        return original(model, filepath, *args, **kwargs)
+    if link.at_start is not None and path.is_file():
+        with _shield("the check of the checkpoint"):
+            faults = _poison(model, link.at_start)
+            if faults:
+                filepath = path = _set_aside(path, faults[0])
+    result = original(model, filepath, *args, **kwargs)
+    with _shield("saving the guard's state"):
+        state = link.guard.state_dict()
+        saved = {"version": VERSION, "iterations": _iterations(model), "guard": state}
+        _write(path, json.dumps(saved))
+    return result
+
+
+def _on_load_weights(original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(model, filepath, *args, **kwargs)
+    _remember(model, filepath)
+    return result
+
+
+def _on_load_model(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    model = original(filepath, *args, **kwargs)
+    _remember(model, filepath)
+    return model
+
+
+def _remember(model: Any, filepath: Any) -> None:
+    path = _local_path(filepath)
+    with _shield("reading the guard's state"):
+        link_of(model).loaded = path and _read(path)
+
+
+def _poison(model: keras.Model, at_start: ScanResult) -> list[Fault]:
+    """Inf that was there from the start is deliberate, and so is NaN outside trainable weights."""
+    variables = _variables(model)
+    trained = _scan({name: each for name, each in variables.items() if each.trainable})
+    return dead_weights(trained, at_start) + faults_in(Role.BUFFER, _scan(variables), at_start)
+
+
+def _set_aside(path: Path, fault: Fault) -> Path:
+    aside = path.with_name(f"poisoned-{path.name}")
+    message = f"{fault.name} is not finite, so {path} is kept; this model goes to {aside}"
+    logging.getLogger("nanguard").warning("nanguard: %s", printable(message))
+    return aside
+
+
+def _variables(model: keras.Model) -> dict[str, keras.Variable]:
+    state = [each for optimizer in optimizers_of(model) for each in optimizer.variables]
+    return by_name([*model.weights, *state])
+
+
+def _scan(variables: dict[str, keras.Variable]) -> ScanResult:
+    return scan({name: each.value for name, each in variables.items()})
+
+
+def _iterations(model: keras.Model) -> list[int]:
+    return [int(keras.ops.convert_to_numpy(each.iterations)) for each in optimizers_of(model)]
+
+
+def _local_path(filepath: Any) -> Path | None:
+    is_path = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+    return Path(filepath) if is_path else None
+
+
+def _write(path: Path, text: str) -> None:
+    if path.suffix == ".keras" and path.is_file():
+        with zipfile.ZipFile(path, "a") as archive:
+            if _KEY not in archive.namelist():  # as it is where the user declined to overwrite
+                archive.writestr(_KEY, text)
+    elif path.suffix == ".h5" and path.is_file():
+        import h5py
+
+        with h5py.File(path, "r+") as file:
+            file.attrs.setdefault(_KEY, text)
+
+
+def _read(path: Path) -> str | None:
+    if path.suffix == ".keras" and path.is_file():
+        with zipfile.ZipFile(path) as archive:
+            return archive.read(_KEY).decode() if _KEY in archive.namelist() else None
+    if path.suffix == ".h5" and path.is_file():
+        import h5py
+
+        with h5py.File(path, "r") as file:
+            return file.attrs.get(_KEY)
+    return None

@@ -1,0 +1,31 @@
+"""What nanguard knows of one model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nanguard.core.stats import ScanResult
+
+
+class Training(Protocol):
+    """How one backend's adapter is joined to one model and its optimizer."""
+
+    def train_function(self) -> Callable[..., Any]:
+        """A guarded one, for the model as it is now compiled."""
+
+
+@dataclass(eq=False)
+class Link:
+    guard: Any = None
+    optimizers: Sequence[Any] = ()
+    training: Training | None = None
+    train_function: Any = None
+    at_start: ScanResult | None = None  # the variables when `fit` began; None outside `fit`
+    loaded: str | None = None  # what the checkpoint that was last loaded held of a guard
+
+
+def link_of(model: Any) -> Link:
+    # On the model itself: a link refers to its model, so a weak mapping would never let go.
+    return vars(model).setdefault("_nanguard_link", Link())

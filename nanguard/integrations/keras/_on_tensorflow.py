@@ -1,0 +1,38 @@
+"""Joins Keras to the TensorFlow adapter, which takes Keras's optimizers as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._guard import Guard, guard_of
+from nanguard.integrations.keras._hooks import rebuilt_train_function
+from nanguard.integrations.keras._metrics import Tallies
+from nanguard.integrations.keras._optimizers import optimizers_of
+
+__all__ = ["Guard", "Training", "guard_of"]
+
+
+class Training:
+    def __init__(self, guard: Guard, model: keras.Model) -> None:
+        self._guard, self._model = guard, model
+        for optimizer in optimizers_of(model):
+            guard.protect(optimizer, model)
+
+    def train_function(self) -> Callable[..., Any]:
+        train_step = self._model.train_step
+
+        def step(data: Any) -> Any:
+            tallies = Tallies(self._model)
+            logs = train_step(data)
+            applied = self._guard._applied()
+            if not tf.is_tensor(applied):
+                return logs if applied else tallies.restore(logs)
+            return tf.cond(applied, lambda: logs, lambda: tallies.restore(logs))
+
+        # The adapter watches a compiled step by itself.
+        watched = self._guard.watch(step) if self._model.run_eagerly else step
+        return rebuilt_train_function(self._model, watched)

@@ -1,0 +1,76 @@
+"""Keras chooses its backend once, so each of the others needs a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import pickle
+
+import keras
+import numpy as np
+
+from nanguard.integrations.keras import GuardCallback
+
+
+def make_model():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+x, y = np.ones((12, 3), "float32"), np.ones((12, 1), "float32")
+x[6] = np.nan
+options = dict(batch_size=4, shuffle=False, verbose=0)
+
+fitted = make_model()
+history = fitted.fit(x, y, validation_data=(x[:4], y[:4]), **options).history
+assert history["nanguard/bad_steps"] == [1.0], history
+fitted.train_on_batch(x[4:8], y[4:8])
+copied = pickle.loads(pickle.dumps(fitted))
+
+stepped = make_model()
+stepped.train_on_batch(x[4:8], y[4:8])
+
+own, callback = make_model(), GuardCallback()
+own.fit(x, y, callbacks=[callback], **options)
+assert len(callback.guard.incidents) == 1
+
+for model in (fitted, copied, stepped, own):
+    assert all(np.isfinite(each).all() for each in model.get_weights())
+"""
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_callback_on_another_backend(backend):
+    suite = Path(__file__).with_name("test_keras_callback.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)],
+        env={**os.environ, "KERAS_BACKEND": backend},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_run_attaches_the_callback_and_guards_nothing_twice(
+    backend, run_script, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+
+    done = run_script(SCRIPT, "--out", "out")
+
+    assert done.returncode == 0, done.stderr[-6000:]
+    log = [json.loads(each) for each in (tmp_path / "out/incidents.jsonl").read_text().splitlines()]
+    assert [(each["step"], each["framework"]) for each in log] == [
+        (step, backend) for step in (1, 3, 0, 1)
+    ]
+    found = log[0]["diagnosis"]
+    assert (found["cause"], found["rows"]) == ("bad-input", [2])
