@@ -1,0 +1,132 @@
+"""The state of a step that is not one compiled function, found by the structure of its trees."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard.backends.jax._markers import is_inexact, named_leaves
+from nanguard.core.evidence import Fault, Role, faults_in
+from nanguard.core.losses import find_loss
+from nanguard.core.scan import scan_arrays
+from nanguard.diagnosis.replay import reachable_from
+
+
+class Carried:
+    """Made before the step. After it, `old` and `new` list the state's arrays in one order."""
+
+    def __init__(self, arguments: Any, step: Callable[..., Any], *, mutable: bool) -> None:
+        self._arguments = [*arguments[0], *arguments[1].values()]
+        self._variables = _nnx_variables(self._arguments, step) if mutable else {}
+        self.names = list(self._variables)
+        self.old = [variable.get_raw_value() for variable in self._variables.values()]
+        self.new: list[Any] = []
+        self.result: Any = None
+        self._places: list[int] = []  # among the result's leaves
+
+    def after(self, result: Any) -> Carried:
+        self.result = result
+        self.new = [variable.get_raw_value() for variable in self._variables.values()]
+        for start, old, new in _matches(self._arguments, result):
+            names, leaves = named_leaves(new, lambda _: True)
+            for at, (name, a, b) in enumerate(
+                zip(names, jax.tree.leaves(old), leaves, strict=True)
+            ):
+                if _is_state(b):
+                    self.names.append(name or f"result.{start}")
+                    self.old.append(a)
+                    self.new.append(b)
+                    self._places.append(start + at)
+        return self
+
+    def faults(self) -> list[Fault]:
+        places = [at for at, each in enumerate(self.new) if is_inexact(each) and each.ndim]
+        names = [self.names[at] for at in places]
+        now = scan_arrays(names, [self.new[at] for at in places]) if places else None
+        if now is None or now.finite:
+            return []
+        return faults_in(Role.BUFFER, now, scan_arrays(names, [self.old[at] for at in places]))
+
+    def with_values(self, values: Sequence[Any]) -> Any:
+        """The step's result with this state, which NNX objects get in place."""
+        self.set_variables(values)
+        leaves, structure = jax.tree.flatten(self.result)
+        for at, value in zip(self._places, values[len(self._variables) :], strict=True):
+            leaves[at] = value
+        return jax.tree.unflatten(structure, leaves) if self._places else self.result
+
+    def without(self, faults: Sequence[Fault]) -> Any:
+        bad = {fault.name for fault in faults}
+        entries = zip(self.names, self.old, self.new, strict=True)
+        return self.with_values([old if name in bad else new for name, old, new in entries])
+
+    def set_variables(self, values: Sequence[Any]) -> None:
+        for variable, value in zip(self._variables.values(), values, strict=False):
+            variable.set_raw_value(value)
+
+
+def loss_in(result: Any) -> Any:
+    """A step returns its state first, so this is what it calls "loss", or else its first scalar."""
+    parts = result if type(result) in (tuple, list) else (result,)
+    named = [
+        find_loss(each) for each in parts if isinstance(each, Mapping) or hasattr(each, "loss")
+    ]
+    floats = [each for each in parts if isinstance(each, float) or is_inexact(each)]
+    scalars = [each for each in floats if not np.ndim(each)]
+    return next((each for each in (*named, *scalars) if each is not None), None)
+
+
+def _nnx_variables(arguments: list[Any], step: Callable[..., Any]) -> dict[str, Any]:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return {}
+    owners = [each for each in (*arguments, *reachable_from(step)) if isinstance(each, nnx.Pytree)]
+    found = {
+        id(node): (".".join(map(str, path[1:])), node)
+        for path, node in nnx.iter_graph(owners)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+    }
+    variables: dict[str, Any] = {}
+    for name, variable in found.values():
+        if _is_state(variable.get_raw_value()):
+            variables[name + "'" * (name in variables)] = variable
+    return variables
+
+
+def _is_state(leaf: Any) -> bool:
+    """Random keys go on after a skip, since they may be what draws the next batch."""
+    if not isinstance(leaf, jax.Array | np.ndarray):
+        return type(leaf) is int
+    raw_key = leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,)
+    return not (raw_key or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _matches(arguments: list[Any], result: Any) -> Iterator[tuple[int, Any, Any]]:
+    """For each part of the result that looks like an argument: its first leaf's place, and both."""
+    unused = dict(enumerate(arguments))
+    for position, start, part in _parts(result, 0):
+        form = _form(part)
+        bare = form[0].num_nodes == 1
+        # A bare array could be anything, so it must stand where its argument does.
+        for at in [position] if bare else list(unused):
+            if at in unused and (not bare or np.ndim(part)) and _form(unused[at]) == form:
+                yield start, unused.pop(at), part
+                break
+
+
+def _parts(result: Any, start: int) -> Iterator[tuple[int | None, int, Any]]:
+    """The result itself, and the items of a tuple, each with its position and first leaf."""
+    yield 0, start, result
+    for position, part in enumerate(result if type(result) in (tuple, list) else ()):
+        yield position, start, part
+        start += len(jax.tree.leaves(part))
+
+
+def _form(tree: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(leaf, "shape", ()) for leaf in leaves]

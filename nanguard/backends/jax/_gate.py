@@ -1,0 +1,332 @@
+"""One optimizer's step in the graph: measure it, decide, and apply or withhold the update."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nanguard.backends.jax import _internals, _markers, _measure
+from nanguard.backends.jax._graph import Slot, Values
+from nanguard.backends.jax._plan import Gate
+from nanguard.core import decision, journal
+from nanguard.core.decision import Reading, Verdict
+from nanguard.core.evidence import FATAL, UNFIXABLE, Role
+from nanguard.core.journal import Journal, Layout
+from nanguard.core.ops import Ops
+from nanguard.core.policy import Policy
+
+OPS = Ops(jnp.where, jnp.logical_not, jnp.maximum, jnp.sqrt)
+_ARRAY_OPS = journal.ArrayOps(
+    lambda items: jnp.stack([jnp.astype(each, jnp.float32) for each in items]),
+    lambda items: jnp.stack([jnp.astype(each, jnp.int32) for each in items]),
+    jnp.concatenate,
+    lambda matrix, index, row: lax.dynamic_update_index_in_dim(matrix, row, index, 0),
+)
+_NOBODY = 1 << 30
+
+
+class Devices(NamedTuple):
+    """The `shard_map` or `pmap` around a gate, whose devices must decide alike."""
+
+    axes: tuple[Any, ...] = ()
+    rank: Any = 0
+
+    def mean(self, array: Any) -> Any:
+        return lax.pmean(array, self.axes) if self.axes else array
+
+    def largest(self, array: Any) -> Any:
+        return lax.pmax(array, self.axes) if self.axes else array
+
+
+class Setting(NamedTuple):
+    """What a gate knows besides its operands."""
+
+    journal: Journal
+    layout: Layout
+    verify: Any  # whether to check the weights, however healthy the step looks
+    loss: Any  # the sum and the number of the losses shown
+    scale: Any  # the loss scale; 0 if there is none
+    devices: Devices
+
+
+class Outcome(NamedTuple):
+    apply: Any  # one flag for each lane of `vmap`
+    keep: Any  # the same for the step's other state, which a loss scaler's overflow may change
+    sanitize: Any
+    lr_scale: Any
+
+
+def watched(gate: Gate) -> Iterator[tuple[Role, str, Slot, Slot | None]]:
+    """What a gate counts besides the loss and the gradients: role, name, tensor, its old value."""
+    given, names = gate.given, gate.tag.station.names
+    for name, old, new in gate.buffers:
+        yield Role.BUFFER, name, new, old
+    for name, new, old in zip(gate.tag.state_names, given.new_state, given.old_state, strict=True):
+        if "hyperparams" in name and _markers.is_inexact(new.aval):
+            yield Role.RATE, name.rpartition(".")[2], new, None
+        elif _markers.is_inexact(new.aval) and (gate.tag.bare or len(new.shape) > gate.lanes):
+            # An optimizer's scalars can be Inf by design, as in a line search.
+            yield Role.RESULT, name, new, old
+    if not gate.tag.bare:
+        for at, update in enumerate(given.updates):
+            yield Role.RESULT, names[at], update, given.params[at] if given.params else None
+    for name, weight in zip(names, given.params, strict=False):
+        yield Role.WEIGHT, name, weight, None
+
+
+def prepare(gradients: list[Any], policy: Policy, setting: Setting) -> list[Any]:
+    """The gradients that the optimizer gets: sanitized, or clipped at a spike."""
+    limit, devices = _measure.limit_for(gradients), setting.devices
+    if policy.action == "sanitize":
+        gradients = [jnp.where(jnp.abs(_measure.widen(g)) <= limit, g, 0) for g in gradients]
+    squares = sum(map(_measure.sum_of_squares, gradients))
+    squares, total, count = devices.mean(jnp.stack([squares, *setting.loss]))
+    norm, factor = jnp.sqrt(squares), 1.0
+    if policy.spike == "clip":
+        loss = total / jnp.maximum(count, 1)
+        bad = ~jnp.isfinite(loss + norm)
+        reading = Reading(loss.astype(jnp.float32), count > 0, norm.astype(jnp.float32), bad, False)
+        factor = decision.decide(OPS, policy, _state(setting.journal), reading)[1].scale
+    if policy.action == "sanitize":
+        factor = jnp.where(norm <= limit, factor, 0.0)
+    return [(each * factor).astype(each.dtype) for each in gradients]
+
+
+def judge(gate: Gate, values: Values, setting: Setting) -> tuple[Journal, Outcome]:
+    policy, devices = gate.tag.station.policy, setting.devices
+    limit = _measure.limit_for(values.of(gate.given.gradients))
+    squares = _squares(gate, values)
+    doubt = _doubts(gate, values, jnp.sqrt(squares.sum()))
+    # The only collective of a healthy step.
+    pooled = devices.mean(jnp.concatenate([squares, setting.loss, doubt[None]]))
+    norms, norm = jnp.sqrt(pooled[:-3]), jnp.sqrt(pooled[:-3].sum())
+    loss, has_loss = pooled[-3] / jnp.maximum(pooled[-2], 1), pooled[-2] > 0
+    suspect = setting.verify | (pooled[-1] > 0) | ~jnp.isfinite(loss) | ~(norm <= limit)
+
+    lanes = gate.given.gradients[0].shape[: gate.lanes]
+    nothing = jnp.zeros((len(setting.layout.slots), 3), jnp.int32)
+    counts, origin, bad_lanes = lax.cond(
+        suspect,
+        lambda: _examine(gate, values, setting, loss, limit),
+        lambda: (nothing, jnp.int32(0), jnp.zeros(lanes, bool)),
+    )
+    reading = _read(gate, setting, counts, loss, has_loss, norm, limit)
+    before = _state(setting.journal)
+    state, verdict = decision.decide(OPS, policy, before, reading)
+    norms = norms.astype(jnp.float32)
+    written = journal.write(
+        OPS, _ARRAY_OPS, setting.journal, state, reading, verdict, norms, counts.ravel(), origin
+    )
+    return written, _outcome(verdict, reading, bad_lanes, before.lr_scale)
+
+
+def commit(gate: Gate, values: Values, outcome: Outcome, old_of: dict[Slot, Slot]) -> list[Slot]:
+    """Defines the gate's results. Returns those of `old_of` that need no more putting back."""
+    given = gate.given
+    if not gate.deferred:
+        operands = _markers.Operands(*map(values.of, given))
+        operands = operands._replace(updates=_slowed(gate, operands.updates, outcome))
+        if not given.updates:
+            operands = operands._replace(new_state=_shortened(gate, values, outcome))
+        values.put(gate.results, _markers.select(outcome.apply, operands))
+        return gate.results
+
+    defined = [*gate.results, *(node.outs[0] for node in gate.tail)]
+
+    def approved() -> list[Any]:
+        inside = Values(values).evaluate(gate.deferred)
+        state = inside.of(given.new_state) if given.updates else _shortened(gate, inside, outcome)
+        inside.put(gate.results, [*_slowed(gate, inside.of(given.updates), outcome), *state])
+        return inside.evaluate(gate.tail).of(defined)
+
+    def withheld() -> list[Any]:
+        shapes = zip(values.of(given.gradients), given.updates, strict=False)
+        zeros = [lax.full_like(like, -0.0, slot.aval.dtype) for like, slot in shapes]
+        results = map(_typed_as, [*zeros, *values.of(given.old_state)], gate.results)
+        inside = Values(values).put(gate.results, results).evaluate(gate.tail)
+        return [_typed_as(inside[old_of.get(slot, slot)], slot) for slot in defined]
+
+    # JAX drops the results that nothing uses, such as the updates themselves.
+    values.put(defined, lax.cond(outcome.apply, approved, withheld))
+    return defined
+
+
+def _slowed(gate: Gate, updates: Sequence[Any], outcome: Outcome) -> Sequence[Any]:
+    """Scaling the update, not the rate, leaves a schedule nothing to undo."""
+    if not gate.tag.station.policy.rollbacks:
+        return updates
+    return [(each * outcome.lr_scale).astype(each.dtype) for each in updates]
+
+
+def _shortened(gate: Gate, values: Values, outcome: Outcome) -> list[Any]:
+    """The same for a hand-written update, where only old and new values are to be seen."""
+    new, old, scale = (
+        values.of(gate.given.new_state),
+        values.of(gate.given.old_state),
+        outcome.lr_scale,
+    )
+    if not gate.tag.station.policy.rollbacks:
+        return new
+    weights = {slot.shape for slot in gate.given.gradients}
+    return [
+        jnp.where((scale < 1) & jnp.isfinite(a), a + scale * (b - a), b).astype(b.dtype)
+        if _markers.is_inexact(b) and b.shape in weights
+        else b
+        for a, b in zip(old, new, strict=True)
+    ]
+
+
+def _typed_as(value: Any, slot: Slot) -> Any:
+    if jax.typeof(value).dtype != slot.aval.dtype:
+        value = jnp.astype(value, slot.aval.dtype)
+    return vary(value, _internals.varying_axes(slot.aval))
+
+
+def _state(written: Journal) -> decision.State:
+    return decision.unflatten(list(written.state))
+
+
+def _squares(gate: Gate, values: Values) -> Any:
+    """Each gradient's sum of squares, before or after the user's scaling, whichever is worse."""
+    measured = functools.cache(lambda slot: _measure.sum_of_squares(values[slot]))
+    pairs = zip(gate.unclipped, gate.given.unclipped or gate.given.gradients, strict=True)
+    return jnp.stack([jnp.maximum(measured(one), measured(other)) for one, other in pairs])
+
+
+def _doubts(gate: Gate, values: Values, norm: Any) -> Any:
+    """Whether anything but the loss and the gradients calls for a closer look.
+
+    Checking every element of a large update would cost as much as making it. One that works
+    element by element is tried on the extremes instead: gradients of 0 and of the whole norm,
+    with empty state. That shows a bad rate, a zero epsilon and an overflow.
+    """
+    flags = [jnp.array(False)]
+    tried, gradients = Values(), set(gate.given.gradients)
+    for node in gate.deferred:
+        for slot in node.ins:
+            if slot.shape and slot not in tried:
+                if slot in gate.given.old_state or slot in gate.given.params or not slot.maker:
+                    extreme = norm * (slot in gradients)
+                elif _from_gradients(slot, gradients):
+                    extreme = norm
+                else:
+                    extreme = jnp.sqrt(_measure.sum_of_squares(values[slot]))
+                tried[slot] = (jnp.array([0, 1, -1]) * extreme).astype(slot.aval.dtype)
+        tried[node.outs[0]] = _try(node, [tried[s] if s.shape else values[s] for s in node.ins])
+    for role, _, new, old in watched(gate):
+        if new in tried and new not in values:
+            flags.append(_measure.spoiled(tried[new]).any())
+        elif role is not Role.WEIGHT:
+            flags.append(_spoiled(gate, values, role, new, old)[1].any())
+    return jnp.stack(flags).any()
+
+
+def _from_gradients(slot: Slot, gradients: set[Slot]) -> bool:
+    return slot in gradients or (slot.maker is not None and slot.maker.kind == _markers.ENTER)
+
+
+def _try(node: Any, operands: list[Any]) -> Any:
+    if node.op == "broadcast_in_dim":
+        return jnp.broadcast_to(operands[0], (3,))
+    axes = frozenset().union(*(_internals.varying_axes(jax.typeof(each)) for each in operands))
+    operands = [vary(each, axes) for each in operands]
+    params = {key: None if "sharding" in key else value for key, value in node.params.items()}
+    return node.eqn.primitive.bind(*operands, **params)
+
+
+def vary(value: Any, axes: Any) -> Any:
+    """The value, typed as one that may differ between the devices along `axes`."""
+    missing = frozenset(axes) - _internals.varying_axes(jax.typeof(value))
+    return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def _spoiled(
+    gate: Gate, values: Values, role: Role, slot: Slot, old: Slot | None
+) -> tuple[Any, Any]:
+    """A watched tensor, and which of its elements are at fault."""
+    new, before = values[slot], None if old is None else values[old]
+    if role in (Role.WEIGHT, Role.RATE):
+        return new, jnp.isnan(new)  # Inf can be deliberate: a forbidden transition, no clipping
+    if before is not None and old in gate.given.params and slot in gate.given.updates:
+        new = (before + new).astype(before.dtype)
+    return new, _measure.spoiled(new, before)
+
+
+def _examine(gate: Gate, values: Values, setting: Setting, loss: Any, limit: float) -> Any:
+    """Counts the bad elements of everything, and finds the device and the lanes at fault."""
+    values, devices = Values(values).evaluate(gate.deferred), setting.devices
+    gradients = []
+    for first, last in zip(gate.unclipped, gate.given.gradients, strict=True):
+        array = values[last]
+        if first is not last:
+            array = jnp.where(jnp.isfinite(values[first]), array, values[first].astype(array.dtype))
+        gradients.append((array, _measure.spoiled(array)))
+    others = {(r, name): _spoiled(gate, values, r, new, old) for r, name, new, old in watched(gate)}
+    absent = (jnp.float32(0), False)
+    found = [(loss, _measure.spoiled(loss)), *gradients]
+    found += [others.get(slot, absent) for slot in setting.layout.others]
+    counts = devices.largest(jnp.stack([_measure.count(*each) for each in found]))
+
+    # A bad gradient spoils the update as a matter of course, which is not worth a mention.
+    roles = [role for role, _ in setting.layout.slots]
+    causes = jnp.array([role in (Role.LOSS, Role.GRADIENT) for role in roles])
+    effects = jnp.array([role is Role.RESULT for role in roles])
+    squares = devices.mean(_squares(gate, values).sum())
+    explained = (counts.any(axis=1) & causes).any() | ~(jnp.sqrt(squares) <= limit)
+    if gate.tag.station.policy.action != "sanitize" and not gate.given.unclipped:
+        counts = jnp.where(explained & effects[:, None], 0, counts)
+
+    masks = [bad for _, bad in (*gradients, *others.values())]
+    masks += [jnp.abs(_measure.widen(array)) > limit for array, _ in gradients if gate.lanes]
+    lanes = gate.given.gradients[0].shape[: gate.lanes]
+    in_lanes = [m.any(range(gate.lanes, m.ndim)) for m in masks if m.shape[: gate.lanes] == lanes]
+    bad_lanes = jnp.stack(in_lanes).any(axis=0) if gate.lanes else jnp.array(False)
+    bad_lanes = devices.largest(bad_lanes.astype(jnp.int32)) > 0
+    return counts, _origin(gate, values, setting, limit), bad_lanes
+
+
+def _origin(gate: Gate, values: Values, setting: Setting, limit: float) -> Any:
+    """The first device whose own gradients are bad; failing that, its loss or its buffers."""
+    devices = setting.devices
+    if not devices.axes:
+        return jnp.int32(0)
+    own = ~(jnp.sqrt(sum(map(_measure.sum_of_squares, values.of(gate.local)))) <= limit)
+    other = ~jnp.isfinite(setting.loss[0])
+    for _, old, new in gate.buffers:
+        other |= _measure.spoiled(values[new], values[old]).any()
+    first = -devices.largest(-jnp.where(jnp.stack([own, other]), devices.rank, _NOBODY))
+    return jnp.select(list(first < _NOBODY), list(first), 0).astype(jnp.int32)
+
+
+def _read(
+    gate: Gate, setting: Setting, counts: Any, loss: Any, has_loss: Any, norm: Any, limit: float
+) -> Reading:
+    bad = counts.any(axis=1)
+
+    def among(roles: Any) -> Any:
+        return (bad & jnp.array([role in roles for role, _ in setting.layout.slots])).any()
+
+    scaled = among({Role.GRADIENT}) & (setting.scale > 1)
+    return Reading(
+        loss.astype(jnp.float32),
+        has_loss,
+        norm.astype(jnp.float32),
+        nonfinite=bad.any(),
+        overflow=~(norm <= limit),
+        unfixable=among(UNFIXABLE),
+        fatal=among(FATAL),
+        clipped=bool(gate.given.unclipped),
+        excused=scaled & ~among({Role.LOSS, Role.BUFFER, Role.WEIGHT}),
+    )
+
+
+def _outcome(verdict: Verdict, reading: Reading, bad_lanes: Any, lr_scale: Any) -> Outcome:
+    # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
+    spared = (verdict.kind > decision.HEALTHY) & bad_lanes.any() & ~bad_lanes
+    keep = verdict.apply | spared
+    return Outcome(keep & ~reading.excused, keep, verdict.sanitize, lr_scale)

@@ -1,0 +1,176 @@
+"""A jaxpr with its `jit` calls inlined, in a form that is easy to analyse, reorder and run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._markers import marker
+
+_CALLS = ("jit", "closed_call")
+_UNSET: Any = object()
+
+
+@dataclass(eq=False)
+class Slot:
+    """A variable, or a constant if it has a value."""
+
+    aval: Any
+    value: Any = _UNSET
+    name: str = ""
+    maker: Node | None = None
+
+    @property
+    def constant(self) -> bool:
+        return self.value is not _UNSET
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+
+@dataclass(eq=False)
+class Node:
+    eqn: Any
+    ins: list[Slot]
+    callers: tuple[Any, ...]  # the equations that enclose this one, innermost first
+    outs: list[Slot] = field(default_factory=list)
+
+    @property
+    def op(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def kind(self) -> str | None:
+        """Which marker this is, if it is one."""
+        return self.params["kind"] if self.eqn.primitive is marker else None
+
+    @property
+    def stack(self) -> Any:
+        stack = self.eqn.source_info.name_stack
+        for caller in self.callers:
+            stack = caller.source_info.name_stack + stack
+        return stack
+
+    @property
+    def backward(self) -> bool:
+        return "transpose" in _internals.scopes_of(self.stack)[1]
+
+    def bind(self, operands: Sequence[Any]) -> list[Any]:
+        primitive, traceback = self.eqn.primitive, self.eqn.source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=self.stack), self.eqn.ctx.manager:
+            results = primitive.bind(*operands, **primitive.get_bind_params(self.params))
+        return list(results) if primitive.multiple_results else [results]
+
+
+@dataclass(eq=False)
+class Graph:
+    ins: list[Slot]
+    nodes: list[Node]
+    outs: list[Slot]
+
+
+class Values(dict[Slot, Any]):
+    """What the slots hold during one evaluation."""
+
+    def __missing__(self, slot: Slot) -> Any:
+        if not slot.constant:
+            raise KeyError(slot)
+        return slot.value
+
+    def of(self, slots: Iterable[Slot]) -> list[Any]:
+        return [self[slot] for slot in slots]
+
+    def put(self, slots: Iterable[Slot], values: Iterable[Any]) -> Values:
+        self.update(zip(slots, values, strict=True))
+        return self
+
+    def evaluate(self, nodes: Iterable[Node]) -> Values:
+        for node in nodes:
+            self.put(node.outs, node.bind(self.of(node.ins)))
+        return self
+
+
+def inline(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Graph:
+    """Takes a jaxpr, closed or not."""
+    bare = getattr(jaxpr, "jaxpr", jaxpr)
+    names = bare.debug_info.safe_arg_names(len(bare.invars))
+    ins = [Slot(var.aval, name=name or "") for var, name in zip(bare.invars, names, strict=True)]
+    nodes: list[Node] = []
+    return Graph(ins, nodes, _splice(jaxpr, ins, callers, nodes))
+
+
+def _splice(jaxpr: Any, ins: list[Slot], callers: tuple[Any, ...], nodes: list[Node]) -> list[Slot]:
+    bare, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    slots = dict(zip(bare.invars, ins, strict=True))
+    slots.update((v, Slot(v.aval, const)) for v, const in zip(bare.constvars, consts, strict=True))
+
+    def read(atom: Any) -> Slot:
+        return Slot(atom.aval, atom.val) if isinstance(atom, core.Literal) else slots[atom]
+
+    for eqn in bare.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        if eqn.primitive.name in _CALLS and not _pins_shardings(eqn):
+            results = _splice(bodies_of(eqn)[0], operands, (eqn, *callers), nodes)
+        else:
+            node = Node(eqn, operands, callers)
+            results = node.outs = [Slot(var.aval, maker=node) for var in eqn.outvars]
+            nodes.append(node)
+        slots.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in bare.outvars]
+
+
+def _pins_shardings(eqn: Any) -> bool:
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    pinned = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+    return pinned and not markers_in(bodies_of(eqn)[0])
+
+
+def bodies_of(eqn: Any) -> list[Any]:
+    """The jaxprs that an equation runs; for a `while`, its test and then its body."""
+    if eqn.primitive.name == "while":
+        return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
+    candidates = (each for value in eqn.params.values() for each in _spread(value))
+    return [each for each in candidates if isinstance(each, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def _spread(value: Any) -> Iterator[Any]:
+    return iter(value if type(value) in (tuple, list) else (value,))
+
+
+_markers: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def markers_in(jaxpr: Any) -> frozenset[str]:
+    """The kinds of marker in a jaxpr, at any depth."""
+    bare = getattr(jaxpr, "jaxpr", jaxpr)
+    if bare not in _markers:
+        _markers[bare] = frozenset().union(*map(markers_of, bare.eqns))
+    return _markers[bare]
+
+
+def markers_of(eqn: Any) -> frozenset[str]:
+    if eqn.primitive is marker:
+        return frozenset([eqn.params["kind"]])
+    return frozenset().union(*map(markers_in, bodies_of(eqn)))
+
+
+def ancestors(slots: Iterable[Slot]) -> set[Slot]:
+    """These slots, and all that they are computed from."""
+    found, pending = set(), list(slots)
+    while pending:
+        slot = pending.pop()
+        if slot not in found:
+            found.add(slot)
+            pending += slot.maker.ins if slot.maker else ()
+    return found

@@ -1,0 +1,145 @@
+"""Every use of JAX's private API, with its reason. tests/jax/test_jax_internals.py pins them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax._src import api, core, pjit
+from jax._src.lib import xla_client
+
+Runner = Callable[..., list[Any]]
+
+
+def at_top_level() -> bool:
+    """Whether no `jit`, `grad` or `vmap` is tracing. The public API can only ask for each one."""
+    return core.trace_state_clean()
+
+
+def evaluating() -> Any:
+    """A context in which operations run at once, whatever is tracing outside it."""
+    return core.set_current_trace(core.eval_trace)
+
+
+def intercept_jit(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None:
+    """Lets `runner_for(parameters)` take over any call of a compiled function.
+
+    A guard needs state in the graph and a turn on the host after each call. Only here do `jit`,
+    `pmap`, `scan` outside `jit` and the wrappers of Flax and Equinox all pass, so the user's
+    functions and optimizer state can stay as they are. JAX's C++ dispatch takes over after the
+    first call unless it is denied the executable, so other functions lose no time.
+    """
+    run = pjit._pjit_call_impl_python
+
+    @functools.wraps(run)
+    def call(*args: Any, **parameters: Any) -> Any:
+        runner = runner_for(parameters)
+        return run(*args, **parameters) if runner is None else (runner(*args), None, None, [])
+
+    pjit._pjit_call_impl_python = call
+    _intercept_compiled(runner_for)
+
+
+def _intercept_compiled(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None:
+    """The same for `f.lower(...).compile()`, whose result does not remember its jaxpr."""
+    lower, compile_ = jax.stages.Traced.lower, jax.stages.Lowered.compile
+
+    @functools.wraps(lower)
+    def lower_and_remember(traced: Any, **options: Any) -> Any:
+        lowered = lower(traced, **options)
+        lowered._lowering.nanguard_runner = runner_for(traced._params)
+        return lowered
+
+    @functools.wraps(compile_)
+    def compile_and_redirect(lowered: Any, *args: Any, **options: Any) -> Any:
+        compiled = compile_(lowered, *args, **options)
+        runner = getattr(lowered._lowering, "nanguard_runner", None)
+        if runner is not None:
+            compiled._call = functools.partial(_call_flat, runner, lowered.out_tree)
+        return compiled
+
+    jax.stages.Traced.lower = lower_and_remember
+    jax.stages.Lowered.compile = compile_and_redirect
+
+
+def _call_flat(runner: Runner, out_tree: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return jax.tree.unflatten(out_tree, runner(*jax.tree.leaves((args, kwargs))))
+
+
+def intercept_grad(differentiate: Callable[..., Any]) -> None:
+    """Has `grad` and `value_and_grad` call `differentiate(vjp, fun, *primals, has_aux=...)`.
+
+    They look `vjp` up on each call, so this also reaches functions that were made earlier.
+    """
+    api.vjp = functools.partial(differentiate, api.vjp)
+
+
+def revive(donated: Any, value: Any) -> None:
+    """Gives a donated array a new buffer, so that a caller who gets an error keeps its state."""
+    donated._replace_with(value)
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which a value may differ, where it tracks that."""
+    return frozenset(aval.mat.varying)
+
+
+def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:
+    """Each frame's code and instruction, innermost first, as far out as the enclosing `jit`."""
+    traceback = eqn.source_info.traceback
+    return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+
+
+def line_of(code: CodeType, instruction: int) -> int:
+    return xla_client.Traceback.code_addr2line(code, instruction)
+
+
+def scopes_of(stack: Any) -> tuple[list[str], list[str]]:
+    """A name stack's named scopes, and its transformations, such as "jvp" and "transpose"."""
+    named = [each.name for each in stack.stack if type(each).__name__ == "Scope"]
+    return named, [each.name for each in stack.stack if type(each).__name__ == "Transform"]
+
+
+class Interceptor(core.Trace):
+    """Sees every primitive that would run, on plain arrays, below all transformations.
+
+    So a traced function really runs, with its Python control flow and its effects.
+    """
+
+    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def active(self) -> Any:
+        return core.set_current_trace(self)
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with evaluating():
+            return self._run(primitive, args, params)
+
+    def stage_value(self, value: Any) -> Any:
+        with evaluating():
+            return core.eval_trace.stage_value(value)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        with self.active():
+            return fun.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, *rest: Any, **_: Any) -> Any:
+        return self.process_call(primitive, fun, rest[-1], {})
+
+    process_custom_vjp_call = process_custom_jvp_call
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
+        results = []
+
+        def staged(*operands: Any) -> list[Any]:
+            results.append(primitive.bind(*operands, subfuns=(fun,), **params))
+            return list(results[0])
+
+        with self.active():
+            flat = jax.jit(staged)(*args)
+        return results[0].update(flat)

@@ -1,0 +1,257 @@
+"""Runs a jaxpr one primitive at a time, into a trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard.backends.jax import _markers, _shards
+from nanguard.backends.jax._graph import Graph, Node, Slot, bodies_of, inline
+from nanguard.backends.jax._provenance import Provenance, link_derivatives, provenance
+from nanguard.backends.jax._rewrite import split_scan, split_while
+from nanguard.backends.jax._vocabulary import NEUTRAL
+from nanguard.core.evidence import Role
+from nanguard.diagnosis import vocabulary
+from nanguard.diagnosis.trace import Remap, Trace, Value
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+# Operations that people know by the library function that they called, not by the primitive.
+_KNOWN_BY_CALL = frozenset({"where", "gather", "max", "solve", "decomposition", "other"})
+_UNHELPFUL = frozenset({"op", "deferring_binary_op", "wrapper", "wrapped", "call", "getitem"})
+
+
+@dataclass(eq=False)
+class Held:
+    """An array, and its place in the trace."""
+
+    array: Any
+    value: Value
+    parts: Sequence[Held] = ()  # the iterations that a `scan` stacked
+
+
+class Place(NamedTuple):
+    context: str | None = None  # such as "in iteration 3 of scan"
+    sharded: bool = False  # on one device's part of a `shard_map`
+
+    def within(self, context: str) -> Place:
+        return self._replace(context=", ".join(filter(None, (context, self.context))))
+
+
+# One device's run, which pauses at each collective until the others have come as far.
+Run = Generator[tuple[Node, list[Held]], list[Held], list[Held]]
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self.trace = Trace("jax")
+        self.graphs: dict[Node, list[Graph]] = {}
+        self._origins: list[Provenance] = []
+        self._provenance = functools.cache(provenance)
+        self._constants: dict[Slot, Held] = {}
+
+    def leaf(self, array: Any, role: str | None = None, name: str = "") -> Held:
+        """Without a role: a literal or a mask is the program's, and the rest is data."""
+        value = self.trace.leaf(_plain(array), role or "input", name)
+        if role is None and (not value.shape or value.stats.neginf > sum(value.stats[:2]) == 0):
+            value.role = "constant"
+        return Held(array, value)
+
+    def finish(self) -> Trace:
+        link_derivatives(self.trace, self._origins)
+        return self.trace
+
+    def evaluate(self, graph: Graph, args: Sequence[Held], place: Place) -> list[Held]:
+        return _shards.alone(self.run(graph, args, place))
+
+    def run(self, graph: Graph, args: Sequence[Held], place: Place) -> Run:
+        held = dict(zip(graph.ins, args, strict=True))
+        last_use = {slot: node for node in graph.nodes for slot in (*node.outs, *node.ins)}
+        results = set(graph.outs)
+        for node in graph.nodes:
+            operands = [self._read(held, slot) for slot in node.ins]
+            held.update(zip(node.outs, (yield from self.step(node, operands, place)), strict=True))
+            for slot in (*node.ins, *node.outs):  # so that memory stays near the step's own
+                if last_use[slot] is node and slot not in results:
+                    held.pop(slot, None)
+        return [self._read(held, slot) for slot in graph.outs]
+
+    def step(self, node: Node, operands: list[Held], place: Place) -> Run:
+        if node.kind is not None:
+            return self.marker(node, operands)
+        if node.op in _CALLS:
+            return (yield from self.run(self._bodies(node)[0], operands, place))
+        if node.op == "scan":
+            return (yield from self._scan(node, operands, place))
+        if node.op == "while":
+            return (yield from self._while(node, operands, place))
+        if node.op == "cond":
+            branch = self._bodies(node)[int(operands[0].array)]
+            return (yield from self.run(branch, operands[1:], place))
+        if node.op == "shard_map":
+            return _shards.run_on_devices(self, node, self._bodies(node)[0], operands, place)
+        if place.sharded and _shards.is_collective(node):
+            return (yield node, operands)
+        return self.primitive(node, operands, place)
+
+    def marker(self, node: Node, operands: list[Held]) -> list[Held]:
+        tag = node.params["tag"]
+        if node.kind == _markers.PARAMETERS:
+            for name, each in zip(tag, operands, strict=True):
+                _declare_parameter(each.value, name)
+        role = {_markers.LOSS: Role.LOSS, _markers.GRADIENTS: Role.GRADIENT}.get(node.kind or "")
+        for each in operands if role else ():
+            self.trace.target(role, each.value)
+        kept = _markers.passed_on(operands, node.params["kind"], tag)
+        if node.kind != _markers.LEAVE or all(each.value.stats.finite for each in operands):
+            return kept
+        arrays = _markers.withhold_if_bad(*(each.array for each in operands), **node.params)
+        pairs = zip(kept, arrays, strict=True)
+        return [self.record(node, "where", [old], [new], Place())[0] for old, new in pairs]
+
+    def primitive(self, node: Node, operands: list[Held], place: Place) -> list[Held]:
+        bind = functools.partial(_shards.bind_unsharded, node) if place.sharded else node.bind
+        arrays = bind([each.array for each in operands])
+        op = NEUTRAL.get(node.op, "other" if operands else "constant")
+        if node.op == "integer_pow":
+            operands = [*operands, self.leaf(float(node.params["y"]))]
+        remap = _remap(node, operands) if op in ("move", "gather") else None
+        return self.record(node, op, operands, arrays, place, remap)
+
+    def record(
+        self,
+        node: Node,
+        op: str,
+        operands: Sequence[Held],
+        arrays: Sequence[Any],
+        place: Place,
+        remap: Remap | None = None,
+    ) -> list[Held]:
+        origin = self._provenance(node)
+        known = op in vocabulary.REDUCTIONS or op == "transpose"
+        record = self.trace.record(
+            op,
+            [each.value for each in operands],
+            [_plain(each.array) for each in operands],
+            [_plain(each) for each in arrays],
+            name=_name(node, op, origin),
+            phase=origin.phase,
+            site=origin.site,
+            module=origin.module,
+            axes=node.params.get("axes", node.params.get("permutation")) if known else None,
+            remap=remap,
+            context=place.context,
+        )
+        self._origins.append(origin)
+        return list(map(Held, arrays, record.outputs))
+
+    def _read(self, held: dict[Slot, Held], slot: Slot) -> Held:
+        if slot.constant and slot not in self._constants:
+            self._constants[slot] = self.leaf(slot.value)
+        return self._constants[slot] if slot.constant else held[slot]
+
+    def _bodies(self, node: Node) -> list[Graph]:
+        if node not in self.graphs:
+            callers = (node.eqn, *node.callers)
+            self.graphs[node] = [inline(body, callers) for body in bodies_of(node.eqn)]
+        return self.graphs[node]
+
+    def _scan(self, node: Node, operands: list[Held], place: Place) -> Run:
+        consts, carry, xs = split_scan(node, operands)
+        body, length = self._bodies(node)[0], node.params["length"]
+        rows: dict[int, list[Held]] = {}
+        for at in reversed(range(length)) if node.params["reverse"] else range(length):
+            inside = place.within(f"in iteration {at} of scan")
+            given = [self._item(node, each, at, inside) for each in xs]
+            results = yield from self.run(body, [*consts, *carry, *given], inside)
+            carry, rows[at] = results[: len(carry)], results[len(carry) :]
+        ys = []
+        for column, slot in enumerate(body.outs[len(carry) :]):
+            parts = [rows[at][column] for at in range(length)]
+            stacked = _stack([each.array for each in parts], slot.aval)
+            ys += self.record(node, "move", parts, [stacked], place, _restack)
+            ys[-1].parts = parts
+        return [*carry, *ys]
+
+    def _item(self, node: Node, whole: Held, at: int, place: Place) -> Held:
+        if whole.parts:  # as saved by the forward loop, for the backward one
+            return whole.parts[at]
+        item = whole.array[at]
+        return self.record(node, "move", [whole], [item], place, functools.partial(_pick, at))[0]
+
+    def _while(self, node: Node, operands: list[Held], place: Place) -> Run:
+        tested, consts, carry = split_while(node, operands)
+        test, body = self._bodies(node)
+        count = 0
+        while True:
+            inside = place.within(f"in iteration {count} of while_loop")
+            (going,) = yield from self.run(test, [*tested, *carry], inside)
+            lanes = np.asarray(going.array)
+            if not lanes.any():
+                return carry
+            results = yield from self.run(body, [*consts, *carry], inside)
+            if not lanes.all():  # under `vmap`, lanes that are done keep their values
+                for at, (new, old) in enumerate(zip(results, carry, strict=True)):
+                    kept = _markers.choose(lanes, new.array, old.array)
+                    results[at] = self.record(node, "where", [new, old], [kept], inside)[0]
+            carry, count = results, count + 1
+
+
+def _plain(array: Any) -> Any:
+    """JAX has its own subclasses of NumPy's arrays and Python's numbers."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    return next((kind(array) for kind in (int, float, complex) if isinstance(array, kind)), array)
+
+
+def _declare_parameter(value: Value, name: str) -> None:
+    value.learned = True
+    while value.producer is not None and len(value.producer.inputs) == 1:
+        if value.producer.op not in ("reshape", "move", "cast"):
+            return
+        value = value.producer.inputs[0]
+        value.learned = True
+    if value.producer is None:
+        value.role, value.name = "parameter", name or value.name
+
+
+def _name(node: Node, op: str, origin: Provenance) -> str:
+    call = ((origin.site and origin.site.call) or "").strip("_")
+    if op in _KNOWN_BY_CALL and call.isidentifier() and call not in _UNHELPFUL:
+        return call
+    return (
+        op if op in ("matmul", "where", "cast", "pow", "add") else node.op.removeprefix("reduce_")
+    )
+
+
+def _remap(node: Node, operands: Sequence[Held]) -> Remap:
+    indices = [None if each.value.dtype else each.array for each in operands]
+
+    def remap(labels: list[np.ndarray | None]) -> list[Any]:
+        given = [
+            i if a is None else a.astype(np.float32) for i, a in zip(indices, labels, strict=True)
+        ]
+        return _shards.bind_unsharded(node, given)
+
+    return remap
+
+
+def _stack(arrays: list[Any], aval: Any) -> Any:
+    if not arrays:
+        return jnp.zeros((0, *aval.shape), aval.dtype)
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+        return jnp.stack(arrays)
+    return np.stack([np.asarray(each, aval.dtype) for each in arrays])  # with nothing to compile
+
+
+def _restack(labels: Any) -> list[Any]:
+    return [np.stack(labels)]
+
+
+def _pick(at: int, labels: Any) -> list[Any]:
+    return [labels[0][at]]

@@ -1,0 +1,150 @@
+"""Marks the parts of a training step in its jaxpr, for the rewriter and the recorder to find.
+
+A marker computes nothing and carries no state, so JAX may cache and transform the trace freely.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from nanguard.core.sites import Site
+
+if TYPE_CHECKING:
+    from nanguard.backends.jax._station import Station
+
+# These only show their operands. The tags of the first three are described by `show_*` below.
+LOSS, SCALE, PARAMETERS, GRADIENTS = "loss", "scale", "parameters", "gradients"
+# These stand before and after an optimizer's update, and return what it takes and gives.
+ENTER, LEAVE = "enter", "leave"
+
+Shapes = tuple[tuple[int, ...], ...]
+
+marker = Primitive("nanguard")
+marker.multiple_results = True
+
+
+class Operands(NamedTuple):
+    """What a LEAVE marker takes. It returns the first two groups."""
+
+    updates: Sequence[Any]
+    new_state: Sequence[Any]
+    old_state: Sequence[Any]
+    gradients: Sequence[Any]
+    unclipped: Sequence[Any]  # empty unless the gradients came from our `clip_by_global_norm`
+    params: Sequence[Any]  # empty if the optimizer was not given them
+
+
+@dataclass(frozen=True)
+class Update:
+    """The tag of ENTER and LEAVE."""
+
+    station: Station
+    sizes: tuple[int, ...] = ()  # of the groups of `Operands`
+    state_names: tuple[str, ...] = ()
+    site: Site | None = None
+    bare: bool = False  # no optimizer: the updates are the gradients, for the user to apply
+    tentative: bool = False  # counts only if the program turns out to apply them
+
+    def split(self, flat: Sequence[Any]) -> Operands:
+        ends = list(itertools.accumulate(self.sizes))
+        return Operands(*(flat[end - n : end] for n, end in zip(self.sizes, ends, strict=True)))
+
+
+def mark(kind: str, tag: Any, operands: Sequence[Any]) -> list[Any]:
+    return marker.bind(*operands, kind=kind, tag=tag, lanes=0)
+
+
+def show_loss(loss: Any, shapes: Shapes | None = None) -> None:
+    """`shapes` are those of the gradients that this loss gives; None stands for any."""
+    mark(LOSS, shapes, [loss])
+
+
+def show_scale(scale: Any) -> None:
+    """Says that the coming gradients were taken under a loss scale, and may overflow by design."""
+    mark(SCALE, None, [scale])
+
+
+def show_parameters(params: Any) -> None:
+    names, leaves = named_leaves(params)
+    mark(PARAMETERS, tuple(names), leaves)
+
+
+def named_leaves(
+    tree: Any, keep: Callable[[Any], bool] | None = None
+) -> tuple[list[str], list[Any]]:
+    """The dotted paths and the leaves that `keep` accepts: by default, the inexact arrays."""
+    found = [each for each in jax.tree.leaves_with_path(tree) if (keep or is_inexact)(each[1])]
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
+    return [re.sub(r"\.(raw_)?value$", "", path) for path in paths], [leaf for _, leaf in found]
+
+
+def is_inexact(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def passed_on(operands: Sequence[Any], kind: str, tag: Any) -> list[Any]:
+    """The operands that a marker returns."""
+    count = sum(tag.sizes[:2]) if kind == LEAVE else len(operands) if kind == ENTER else 0
+    return list(operands[:count])
+
+
+def withhold_if_bad(*flat: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
+    """A marker where no host takes part, as in an exported function: a plain skip."""
+    if kind != LEAVE or tag.tentative or tag.station.policy.action == "warn":
+        return passed_on(flat, kind, tag)
+    given = tag.split(flat)
+    good = jnp.array(True)
+    for each in (*given.gradients, *given.updates):
+        good &= jnp.isfinite(each).all(axis=range(lanes, each.ndim))
+    return select(good, given)
+
+
+def select(apply: Any, given: Operands) -> list[Any]:
+    """LEAVE's results: the new ones where `apply`, which has one flag for each lane of `vmap`."""
+    # Adding -0.0 changes no weight, not even the sign of a zero.
+    pairs = [(each, jnp.array(-0.0, each.dtype)) for each in given.updates]
+    pairs += zip(given.new_state, given.old_state, strict=True)
+    return [choose(apply, new, old) for new, old in pairs]
+
+
+def choose(flag: Any, new: Any, old: Any) -> Any:
+    if jnp.shape(new)[: flag.ndim] != flag.shape:
+        flag = flag.all()
+    flag = flag.reshape(flag.shape + (1,) * (jnp.ndim(new) - flag.ndim))
+    dtype = jax.typeof(new).dtype
+    # A needless cast would make a weak type strong, and so have the next call compile again.
+    return jnp.where(flag, new, old if jax.typeof(old).dtype == dtype else jnp.astype(old, dtype))
+
+
+@marker.def_abstract_eval
+def _abstract(*avals: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
+    return passed_on(avals, kind, tag)
+
+
+def _differentiate(primals: Any, tangents: Any, *, kind: str, tag: Any, lanes: int) -> Any:
+    # An update that is itself differentiated, as in meta-learning, is part of an outer loss.
+    return passed_on(primals, kind, tag), passed_on(tangents, kind, tag)
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, kind: str, tag: Any, lanes: int) -> Any:
+    batched = kind in (ENTER, LEAVE) and any(dim is not None for dim in dims)
+    if batched:
+        front = functools.partial(batching.bdim_at_front, size=axis.size)
+        operands = [front(each, dim) for each, dim in zip(operands, dims, strict=True)]
+    results = marker.bind(*operands, kind=kind, tag=tag, lanes=lanes + batched)
+    return results, [0 if batched else None] * len(results)
+
+
+ad.primitive_jvps[marker] = _differentiate
+batching.fancy_primitive_batchers[marker] = _batch
+mlir.register_lowering(marker, mlir.lower_fun(withhold_if_bad, multiple_results=True))

@@ -1,0 +1,64 @@
+"""The reductions that a gate runs in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
+
+
+def widen(array: Any) -> Any:
+    """As real numbers of at least 32 bits."""
+    array = jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array)
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
+
+
+def limit_for(gradients: Iterable[Any]) -> float:
+    wide = all(jnp.finfo(each.dtype).bits == 64 for each in gradients)
+    return FLOAT64_LIMIT if wide else FLOAT32_LIMIT
+
+
+def sum_of_squares(array: Any) -> Any:
+    """NaN or Inf if any element is, or if they are too large: the one pass of a healthy step."""
+    array = widen(array)
+    if jax.default_backend() == "cpu" and not any(jax.typeof(array).sharding.spec):
+        # XLA's CPU backend would write the squares to memory before it summed them.
+        return jnp.tensordot(array, array, array.ndim)
+    return jnp.sum(array * array)
+
+
+def finite_norm(arrays: Sequence[Any]) -> tuple[Any, Any]:
+    """The norm of the finite elements as (largest, norm / largest), which cannot overflow."""
+    sizes = [jnp.abs(widen(each)) for each in arrays]
+    sizes = [jnp.where(jnp.isfinite(each), each, 0) for each in sizes]
+    largest = jnp.max(jnp.stack([jnp.max(each, initial=0) for each in sizes]))
+    # XLA divides by multiplying with the reciprocal, which must not be too small to represent.
+    kind = jnp.finfo(largest.dtype)
+    unit = jnp.clip(largest, kind.tiny, 1 / kind.tiny / 2)
+    return unit, jnp.sqrt(sum(jnp.sum(jnp.square(each / unit)) for each in sizes))
+
+
+def spoiled(new: Any, old: Any = None) -> Any:
+    """Which elements are non-finite; given `old`, which have become so."""
+    bad = ~jnp.isfinite(new)
+    if old is None:
+        return bad
+    return bad & (jnp.isfinite(old) | (jnp.isnan(new) & ~jnp.isnan(old)))
+
+
+def count(array: Any, where: Any) -> Any:
+    """The NaN, +inf and -inf among the chosen elements."""
+    real = jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array
+    kinds = (jnp.isnan(real), real > 0, real < 0)
+    flags = tuple((where & kind).astype(jnp.int32) for kind in kinds)
+    # One reduction of three operands compiles to one kernel, and so three times as fast.
+    zeros = (jnp.int32(0),) * 3
+    return jnp.stack(jax.lax.reduce(flags, zeros, _add_each, range(jnp.ndim(array))))
+
+
+def _add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(one + other for one, other in zip(left, right, strict=True))

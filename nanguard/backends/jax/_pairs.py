@@ -1,0 +1,175 @@
+"""Which results of a step are new values of its arguments: the state that a skip puts back."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from nanguard.backends.jax import _markers
+from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors
+from nanguard.backends.jax._vocabulary import COPIES, DEVICE_SUMS, ELEMENTWISE
+
+_KEEP_PLACES = ELEMENTWISE | COPIES | DEVICE_SUMS | {"broadcast_in_dim"}
+
+WEIGHT = "weight"  # an optimizer's updates flow into it
+MOMENT = "moment"  # an optimizer's own state
+BUFFER = "buffer"  # running statistics and counters
+# Feeds the next step's loss, like an RNN's state or a clock that picks the data. Always putting
+# it back could repeat the bad batch for ever, so that is done only if it is spoiled.
+CARRY = "carry"
+
+
+class Pair(NamedTuple):
+    old: int  # the position among the arguments
+    new: int  # among the results
+    role: str
+    owner: Node | None  # the LEAVE marker whose update it holds
+
+
+class Lineage(NamedTuple):
+    """What a value is, element by element, a function of."""
+
+    sources: frozenset[Slot] = frozenset()  # arguments
+    role: str | None = None
+    owner: Node | None = None
+
+
+def find_pairs(
+    graph: Graph,
+    inner: Mapping[Node, Sequence[Pair]],
+    result_names: Sequence[str] = (),
+    carries: Sequence[tuple[int, int]] | None = None,
+) -> list[Pair]:
+    """`inner` has the pairs of loops and the like, as positions in their own operands and results.
+
+    For a loop's body, `carries` are the only candidates.
+    """
+    lineages = _trace_lineages(graph, inner)
+    fed = ancestors(_learning_inputs(graph, inner))
+    if carries is None:
+        matches = _match(graph, lineages, result_names)
+    else:
+        matches = [(old, new, True) for old, new in carries if _evolves(graph, old, new)]
+    pairs = []
+    for old, new, certain in matches:
+        before, lineage = graph.ins[old], lineages.get(graph.outs[new], Lineage())
+        direct = before in lineage.sources
+        role = lineage.role if direct else None
+        if role is None and not _markers.is_inexact(before.aval):
+            # Keys, and counters that seed them, go on: they may be what draws the next batch.
+            role = BUFFER if direct and before not in fed else None
+        elif role is None and carries is not None:
+            role = BUFFER if direct and before not in fed else CARRY
+        elif role is None and (certain or (before.shape and before not in fed)):
+            role = BUFFER
+        if role is not None:
+            pairs.append(Pair(old, new, role, lineage.owner if role in (WEIGHT, MOMENT) else None))
+    return pairs
+
+
+def _evolves(graph: Graph, old: int, new: int) -> bool:
+    before, after = graph.ins[old], graph.outs[new]
+    return after is not before and before in ancestors([after])
+
+
+def _learning_inputs(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> Iterator[Slot]:
+    """The gradients, and what a loop that holds an update takes besides its state."""
+    for node in graph.nodes:
+        if node.kind == _markers.ENTER:
+            yield from node.ins
+        elif node in inner:
+            state = {pair.old for pair in inner[node] if pair.role != CARRY}
+            yield from (slot for at, slot in enumerate(node.ins) if at not in state)
+
+
+def _trace_lineages(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> dict[Slot, Lineage]:
+    found = {slot: Lineage(frozenset([slot])) for slot in graph.ins}
+
+    def inherit(new: Slot, old: Slot, role: str | None, owner: Node | None) -> None:
+        lineage = found.get(old, Lineage())
+        found[new] = Lineage(lineage.sources, role, owner) if role else lineage
+
+    for node in graph.nodes:
+        if node.kind == _markers.LEAVE:
+            given = node.params["tag"].split(node.ins)
+            count = len(given.updates)
+            found.update(dict.fromkeys(node.outs[:count], Lineage(role=WEIGHT, owner=node)))
+            for new, old in zip(node.outs[count:], given.old_state, strict=True):
+                inherit(new, old, MOMENT, node)
+        elif node in inner:
+            for pair in inner[node]:
+                role = pair.role if pair.owner else None
+                inherit(node.outs[pair.new], node.ins[pair.old], role, pair.owner)
+        elif node.op in _KEEP_PLACES and len(node.outs) == 1:
+            size = math.prod(node.outs[0].shape)
+            parts = [found[s] for s in node.ins if s in found and math.prod(s.shape) == size]
+            if parts:
+                owned = next((each for each in parts if each.owner), Lineage())
+                sources = frozenset().union(*(each.sources for each in parts))
+                found[node.outs[0]] = owned._replace(sources=sources)
+    return found
+
+
+def _match(
+    graph: Graph, lineages: Mapping[Slot, Lineage], result_names: Sequence[str]
+) -> list[tuple[int, int, bool]]:
+    """(argument, result, whether their names agree). Each argument is taken once."""
+    places = {slot: at for at, slot in enumerate(graph.ins)}
+    paths = {slot: _path(slot.name) for slot in graph.ins}
+    by_last_key: dict[str, list[Slot]] = {}
+    for slot, path in paths.items():
+        by_last_key.setdefault(path[-1] if path else "", []).append(slot)
+
+    options = []
+    for new, slot in enumerate(graph.outs):
+        path = _path(result_names[new]) if result_names else []
+        sources = lineages.get(slot, Lineage()).sources - {slot}
+        namesakes = (
+            [s for s in by_last_key.get(path[-1], ()) if _shared(paths[s], path)] if path else []
+        )
+        ranked = sorted(
+            (each for each in sources or namesakes if _interchangeable(each, slot)),
+            key=lambda each: (-_shared(paths[each], path), each is not slot, places[each]),
+        )
+        if ranked and ranked[0] is not slot:
+            options.append((not sources, len(ranked), new, path, ranked))
+
+    # An average of the weights comes from itself and from them; they come from themselves alone.
+    matches, taken = [], set()
+    for *_, new, path, ranked in sorted(options, key=lambda option: option[:3]):
+        old = next((each for each in ranked if each not in taken), None)
+        if old is not None:
+            taken.add(old)
+            matches.append((places[old], new, _shared(paths[old], path) > 0))
+    return sorted(matches)
+
+
+def _interchangeable(one: Slot, other: Slot) -> bool:
+    dtypes = [getattr(each.aval, "dtype", None) for each in (one, other)]
+    floats = all(each is not None and jnp.issubdtype(each, jnp.floating) for each in dtypes)
+    same_kind = type(one.aval) is type(other.aval)
+    return same_kind and one.shape == other.shape and (floats or dtypes[0] == dtypes[1])
+
+
+def _path(name: str) -> list[str]:
+    """The keys below an argument or the result."""
+    return [key for key in re.findall(r"\w+", name)[1:] if key not in ("value", "raw_value")]
+
+
+def _shared(one: list[str], other: list[str]) -> int:
+    """How many last keys two paths share. Positions alone prove nothing."""
+    keys = []
+    for left, right in zip(reversed(one), reversed(other), strict=False):
+        if left != right:
+            break
+        keys.append(left)
+    return 0 if all(key.isdigit() for key in keys) else len(keys)
+
+
+def dotted(name: str) -> str:
+    """JAX's name of an argument, such as `state.stats['mean']`, as a dotted path."""
+    return ".".join(key for key in re.findall(r"\w+", name) if key not in ("value", "raw_value"))

@@ -1,0 +1,222 @@
+"""Works out, before a step is compiled, what each of its updates must measure and put back."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanguard.backends.jax import _markers, _pairs
+from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors, bodies_of, inline, markers_of
+from nanguard.backends.jax._markers import Operands, Update
+from nanguard.backends.jax._pairs import Pair
+from nanguard.backends.jax._vocabulary import DEVICE_SUMS, ELEMENTWISE
+
+CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
+_RESCALING = frozenset({"mul", "div", "min", "max", "clamp", "convert_element_type"})
+# Below this many elements, checking a whole update costs next to nothing.
+LARGE = 1 << 14
+
+
+@dataclass(eq=False)
+class Gate:
+    """One update, with everything that its decision looks at."""
+
+    node: Node
+    tag: Update
+    given: Operands  # of slots
+    unclipped: list[Slot]  # the gradients before any clipping
+    local: list[Slot]  # and before they were summed over devices
+    results: list[Slot]  # what the gate defines: the updates, then the state
+    buffers: list[tuple[str, Slot, Slot]] = field(default_factory=list)  # name, old, new
+    # The heavy part of the update, and what applies it. They run only once the step is approved,
+    # which lets XLA update in place as it does without a guard.
+    deferred: list[Node] = field(default_factory=list)
+    tail: list[Node] = field(default_factory=list)
+
+    @property
+    def lanes(self) -> int:
+        return self.node.params["lanes"]
+
+
+@dataclass(eq=False)
+class Plan:
+    """For one jaxpr: the whole step, or the body of a loop, a branch or a `shard_map`."""
+
+    graph: Graph
+    bodies: dict[Node, list[Plan]]
+    pairs: list[Pair]
+    gates: dict[Node, Gate]
+
+    def walk(self) -> Iterator[Plan]:
+        yield self
+        for plans in self.bodies.values():
+            for plan in plans:
+                yield from plan.walk()
+
+    def all_gates(self) -> list[Gate]:
+        return [gate for plan in self.walk() for gate in plan.gates.values()]
+
+    def all_nodes(self) -> Iterator[Node]:
+        return (node for plan in self.walk() for node in plan.graph.nodes)
+
+
+def plan_step(jaxpr: Any) -> Plan:
+    names = jaxpr.jaxpr.debug_info.safe_result_paths(len(jaxpr.jaxpr.outvars))
+    return _plan(inline(jaxpr), [name or "" for name in names], None)
+
+
+def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | None) -> Plan:
+    bodies = {
+        node: _plan_bodies(node)
+        for node in graph.nodes
+        if node.op in CONTROL_FLOW and markers_of(node.eqn)
+    }
+    inner = {node: _outer_pairs(node, plans) for node, plans in bodies.items()}
+    pairs = _pairs.find_pairs(graph, inner, names, carries)
+    leaves = [node for node in graph.nodes if node.kind == _markers.LEAVE]
+    gates = {node: _gate(node) for node in leaves}
+    for node, gate in list(gates.items()):
+        owned = [pair for pair in pairs if pair.owner is node]
+        if gate.tag.tentative and not owned:
+            del gates[node]
+        elif gate.tag.bare and owned and set(node.outs).isdisjoint(graph.outs):
+            _judge_after_applying(graph, gate, owned)
+    for gate in gates.values():
+        _hoist(graph, gate)
+        gate.buffers = _buffers_before(graph, gate, pairs)
+        _defer(graph, gate)
+        node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
+        node.ins = [*node.ins, *gate.unclipped, *(s for _, *both in gate.buffers for s in both)]
+    return Plan(graph, bodies, pairs, gates)
+
+
+def _plan_bodies(node: Node) -> list[Plan]:
+    graphs = [inline(body, (node.eqn, *node.callers)) for body in bodies_of(node.eqn)]
+    for slot, source in zip(reversed(graphs[-1].ins), reversed(node.ins), strict=False):
+        slot.name = slot.name or source.name
+    if node.op == "scan":
+        first, count = node.params["num_consts"], node.params["num_carry"]
+        return [_plan(graphs[0], (), [(first + at, at) for at in range(count)])]
+    if node.op == "while":
+        # Putting back what the test reads, such as a counter, could make the loop endless.
+        tested = ancestors(graphs[0].outs)
+        slots = graphs[0].ins[node.params["cond_nconsts"] :]
+        first = node.params["body_nconsts"]
+        carries = [(first + at, at) for at, slot in enumerate(slots) if slot not in tested]
+        return [_plan(graphs[1], (), carries)]
+    return [_plan(graph, (), None) for graph in graphs]
+
+
+def _outer_pairs(node: Node, plans: list[Plan]) -> list[Pair]:
+    """The bodies' pairs, as positions among the node's operands, which end with the body's."""
+    skipped = len(node.ins) - len(plans[0].graph.ins)
+    return [pair._replace(old=pair.old + skipped) for plan in plans for pair in plan.pairs]
+
+
+def _gate(node: Node) -> Gate:
+    tag = node.params["tag"]
+    given = tag.split(node.ins)
+    unclipped = [_upstream(slot, frozenset()) for slot in given.unclipped or given.gradients]
+    local = [_upstream(slot, DEVICE_SUMS) for slot in unclipped]
+    return Gate(node, tag, given, unclipped, local, node.outs)
+
+
+def _upstream(slot: Slot, also: frozenset[str]) -> Slot:
+    """Follows a gradient back through the user's scaling and clipping, to the backward pass."""
+    found = slot
+    while (node := slot.maker) is not None:
+        if node.op not in also and (node.op not in _RESCALING or node.backward):
+            break
+        whole = [each for each in node.ins if each.shape == slot.shape and not _is_fill(each)]
+        if len(whole) != 1 or not _markers.is_inexact(whole[0].aval):
+            break
+        slot = whole[0]
+        # Dividing the sum over devices by their number is no clipping, and not worth a pass.
+        if slot.maker is None or slot.maker.op not in DEVICE_SUMS - also:
+            found = slot
+    return found
+
+
+def _is_fill(slot: Slot) -> bool:
+    spread = slot.maker is not None and slot.maker.op == "broadcast_in_dim"
+    return not (slot.maker.ins[0] if spread and slot.maker else slot).shape and (
+        spread or slot.constant
+    )
+
+
+def _judge_after_applying(graph: Graph, gate: Gate, owned: list[Pair]) -> None:
+    """Moves a gate on gradients behind the hand-written update, so that it sees the result too."""
+    node = gate.node
+    direct = dict(zip(node.outs, gate.given.updates, strict=True))
+    for each in graph.nodes:
+        each.ins = [direct.get(slot, slot) for slot in each.ins]
+    old, new = [graph.ins[pair.old] for pair in owned], [graph.outs[pair.new] for pair in owned]
+    gate.results = node.outs = [Slot(slot.aval, maker=node) for slot in new]
+    for pair, slot in zip(owned, gate.results, strict=True):
+        graph.outs[pair.new] = slot
+    names = [_pairs.dotted(slot.name) or f"state.{at}" for at, slot in enumerate(old)]
+    gate.tag = dataclasses.replace(gate.tag, state_names=tuple(names))
+    gate.given = gate.given._replace(updates=[], new_state=new, old_state=old)
+    node.ins = [slot for group in gate.given for slot in group]
+    graph.nodes.remove(node)
+    graph.nodes.append(node)
+
+
+def _hoist(graph: Graph, gate: Gate) -> None:
+    """Moves what does not depend on the gate ahead of it: buffers are often updated last."""
+    at = graph.nodes.index(gate.node)
+    free, bound, blocked = [], [], set(gate.results)
+    for node in graph.nodes[at + 1 :]:
+        if node.eqn.effects or markers_of(node.eqn) or not blocked.isdisjoint(node.ins):
+            bound.append(node)
+            blocked.update(node.outs)
+        else:
+            free.append(node)
+    graph.nodes[at:] = [*free, gate.node, *bound]
+
+
+def _buffers_before(graph: Graph, gate: Gate, pairs: list[Pair]) -> list[tuple[str, Slot, Slot]]:
+    later = {slot for node in graph.nodes[graph.nodes.index(gate.node) :] for slot in node.outs}
+    buffers = []
+    for pair in pairs:
+        old, new = graph.ins[pair.old], graph.outs[pair.new]
+        # A scalar is more likely a running metric, which may be NaN by design.
+        checked = pair.role == _pairs.BUFFER and len(old.shape) > gate.lanes
+        if checked and _markers.is_inexact(old.aval) and new not in later:
+            buffers.append((_pairs.dotted(old.name) or f"state.{pair.old}", old, new))
+    return buffers
+
+
+def _defer(graph: Graph, gate: Gate) -> None:
+    given, at = gate.given, graph.nodes.index(gate.node)
+    results = [*given.updates, *given.new_state]
+    floats = [each.aval for each in (*results, *given.params) if _markers.is_inexact(each.aval)]
+    if gate.lanes or any(aval.dtype.itemsize < 4 for aval in floats):
+        return  # in 16 bits, nothing short of the whole result shows that an update is safe
+    wanted, needed = set(results), set(graph.outs)
+    needed.update(given.gradients, given.params, given.old_state, gate.unclipped, gate.local)
+    needed.update(slot for node in graph.nodes[at + 1 :] for slot in node.ins)
+    needed.update(new for *_, new in gate.buffers)
+    for node in reversed(graph.nodes[:at]):
+        if _is_heavy(node) and node.outs[0] in wanted and node.outs[0] not in needed:
+            gate.deferred.insert(0, node)
+            wanted.update(node.ins)
+        else:
+            needed.update(node.ins)
+    if not gate.deferred:
+        return
+    reached, later = set(gate.results), set()
+    for node in graph.nodes[at + 1 :]:
+        joins = _is_heavy(node) and not reached.isdisjoint(node.ins) and later.isdisjoint(node.ins)
+        (reached if joins else later).update(node.outs)
+        gate.tail += [node] * joins
+
+
+def _is_heavy(node: Node) -> bool:
+    """Whether the node works element by element on large arrays of one shape, and on scalars."""
+    shape = node.outs[0].shape if len(node.outs) == 1 else ()
+    plain = node.op in ELEMENTWISE and all(each.shape in ((), shape) for each in node.ins)
+    return math.prod(shape) >= LARGE and (plain or _is_fill(node.outs[0]))

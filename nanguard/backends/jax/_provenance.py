@@ -1,0 +1,126 @@
+"""Where an equation came from: the user's line, the phase, and a derivative's own operation."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+import jax
+
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._graph import Node
+from nanguard.backends.jax._update import nested
+from nanguard.core.sites import Site, site_among
+from nanguard.diagnosis import vocabulary
+from nanguard.diagnosis.trace import Record, Trace, Value
+
+_JAX = str(Path(jax.__file__).parent / "_")
+# The parts of JAX that users call by name. The rest is the machinery of tracing.
+_LIBRARY = re.compile(r"_src.(numpy|nn|scipy|ops|random|image|lax.linalg)\b(?!.ufunc_api)")
+_OPTAX_UPDATE = re.compile(r"optax.*:(update|update_fn|apply_updates)$")
+_INTERNAL_SCOPES = frozenset({"rematted_computation", "checkpoint", "shard_map"})
+
+
+class Provenance(NamedTuple):
+    site: Site | None
+    module: str | None
+    phase: str
+    call: Hashable  # the innermost call outside JAX, which a derivative shares with its operation
+    differentiated: bool
+
+
+def provenance(node: Node) -> Provenance:
+    frames = list(_frames(node))
+    scopes, transforms = _internals.scopes_of(node.stack)
+    phase = "forward"
+    if any(_is_update(code) for code, _, _ in frames):
+        phase = "update"
+    elif "transpose" in transforms and "rematted_computation" not in scopes:
+        phase = "backward"
+    site = site_among(
+        (code.co_filename, _internals.line_of(code, at), name)
+        for code, at, name in frames
+        if name is not None
+    )
+    call = next(((code, at) for code, at, _ in frames if not _is_jax(code.co_filename)), None)
+    module = ".".join(each for each in scopes if _is_module(each))
+    return Provenance(site, module or None, phase, call, "jvp" in transforms)
+
+
+def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:
+    """With the function's name, or None for machinery."""
+    for eqn in (node.eqn, *node.callers):
+        for code, at in _internals.frames_of(eqn):
+            hidden = _is_jax(code.co_filename) and not _LIBRARY.search(code.co_filename)
+            yield code, at, None if hidden else code.co_name
+
+
+def _is_jax(file: str) -> bool:
+    return file.startswith(_JAX)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_update(code: CodeType) -> bool:
+    in_optax = _OPTAX_UPDATE.search(f"{code.co_filename}:{code.co_name}")
+    return code is nested.__code__ or in_optax is not None
+
+
+def _is_module(scope: str) -> bool:
+    return scope not in _INTERNAL_SCOPES and "->" not in scope  # `einsum` names its scope so
+
+
+def link_derivatives(trace: Trace, origins: list[Provenance]) -> None:
+    """Sets `forward` on backward records. `origins` has an entry for each record.
+
+    JAX computes part of a derivative, such as 0.5 / sqrt(x), right after the operation itself.
+    Those records become backward ones here.
+    """
+    early = _early_derivatives(trace, origins)
+    latest: dict[Hashable, Record] = {}
+    touched: dict[tuple[Hashable, Value], Record] = {}
+    for record, origin in zip(trace.records, origins, strict=True):
+        call = origin.call
+        if record in early:
+            record.phase, record.forward = "backward", latest.get(call)
+        elif record.phase == "backward":
+            record.forward = _forward_of(record, call, origins, touched) or latest.get(call)
+        elif record.op not in vocabulary.MOVES or record.op == "gather" or call not in latest:
+            latest[call] = record
+            touched.update(((call, value), record) for value in record.inputs)
+            touched.update(((call, value), record) for value in record.outputs)
+        if record.forward is not None:
+            record.site = None
+
+
+def _early_derivatives(trace: Trace, origins: list[Provenance]) -> set[Record]:
+    """The forward records that serve only backward ones, but for the first of each call."""
+    primal, derivative = {value for _, value in trace.targets}, set()
+    found = set()
+    for record in reversed(trace.records):
+        origin, at = origins[record.index], record.index
+        follows = origin.differentiated and at > 0 and origins[at - 1].call == origin.call
+        serves = primal.isdisjoint(record.outputs) and not derivative.isdisjoint(record.outputs)
+        if record.phase == "forward" and follows and serves:
+            found.add(record)
+        (derivative if record.phase == "backward" or record in found else primal).update(
+            record.inputs
+        )
+    return found
+
+
+def _forward_of(
+    record: Record,
+    call: Hashable,
+    origins: list[Provenance],
+    touched: dict[tuple[Hashable, Value], Record],
+) -> Record | None:
+    """By what the forward pass saved for this record; failing that, by its incoming gradient."""
+    makers = [value.producer for value in record.inputs if value.producer is not None]
+    linked = [each for each in makers if each.forward and origins[each.index].call == call]
+    saved = [each.forward for each in linked if origins[each.index].phase == "forward"]
+    saved += [touched[call, value] for value in record.inputs if (call, value) in touched]
+    return next(iter([*saved, *(each.forward for each in linked)]), None)

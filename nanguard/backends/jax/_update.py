@@ -1,0 +1,136 @@
+"""Puts the markers around an optimizer's update."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard.backends.jax import _internals, _markers
+from nanguard.backends.jax._clip import before_clipping
+from nanguard.backends.jax._markers import Operands, Update, is_inexact, named_leaves
+from nanguard.backends.jax._station import Station
+from nanguard.core.sites import current_site
+
+if TYPE_CHECKING:
+    from nanguard.backends.jax._guard import Guard
+
+
+class _Nesting(threading.local):
+    depth = 0  # of transformations that are running inside one another
+    claimed = False  # whether the script's own guard has been met inside the outermost
+
+
+nesting = _Nesting()
+
+
+class Ward:
+    """A transformation or a gradient function under a guard."""
+
+    def __init__(self, guard: Guard, *, automatic: bool = False) -> None:
+        self.guard = guard
+        self._automatic = automatic
+        self._stations: dict[Any, Station] = {}
+
+    def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _internals.at_top_level():
+            names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
+            if (station := self._stations.get(_signature(names, leaves))) is not None:
+                station.start_afresh()
+        return nested(init, *args, **kwargs)
+
+    def update(
+        self, update: Callable[..., Any], /, updates: Any, state: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        names, gradients = named_leaves(updates)
+        if not gradients:
+            return nested(update, updates, state, *args, **kwargs)
+        nesting.claimed = not self._automatic
+        station = self._station(names, gradients)
+        entered = _markers.mark(_markers.ENTER, Update(station), gradients)
+        changes, new_state = nested(update, _replace(updates, entered), state, *args, **kwargs)
+        if self._automatic and nesting.claimed:
+            return changes, new_state
+
+        steps = _aligned(changes, names, gradients)
+        params = _aligned(args[0] if args else kwargs.get("params"), names, gradients)
+        state_names, new, old, places = _state_leaves(new_state, state)
+        given = Operands(steps, new, old, gradients, before_clipping(gradients), params)
+        results = _leave(station, given, state_names=tuple(state_names))
+        leaves, structure = jax.tree.flatten(new_state)
+        for at, leaf in zip(places, results[len(steps) :], strict=True):
+            leaves[at] = leaf
+        changes = _replace(changes, results[: len(steps)]) if steps else changes
+        return changes, jax.tree.unflatten(structure, leaves)
+
+    def gradients(self, gradients: Any, params: Any) -> Any:
+        """Guards gradients that the user's own code will apply."""
+        names, leaves = named_leaves(gradients)
+        if not leaves:
+            return gradients
+        station, tentative = self._station(names, leaves), self._automatic
+        entered = _markers.mark(_markers.ENTER, Update(station, tentative=tentative), leaves)
+        given = Operands(entered, [], [], leaves, [], _aligned(params, names, leaves))
+        return _replace(gradients, _leave(station, given, bare=True, tentative=tentative))
+
+    def _station(self, names: list[str], gradients: list[Any]) -> Station:
+        key = _signature(names, gradients)
+        if key not in self._stations:
+            self._stations[key] = Station(self.guard, tuple(n or "params" for n in names), key[1])
+        return self._stations[key]
+
+
+def nested(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a transformation's function, so that `nanguard run` leaves its parts alone."""
+    nesting.depth += 1
+    try:
+        return function(*args, **kwargs)
+    finally:
+        nesting.depth -= 1
+
+
+def _signature(names: list[str], leaves: list[Any]) -> tuple[tuple[str, ...], _markers.Shapes]:
+    return tuple(names), tuple(leaf.shape for leaf in leaves)
+
+
+def _leave(station: Station, given: Operands, **details: Any) -> list[Any]:
+    tag = Update(station, tuple(map(len, given)), site=current_site(), **details)
+    return _markers.mark(_markers.LEAVE, tag, [each for group in given for each in group])
+
+
+def _replace(tree: Any, inexact: Sequence[Any]) -> Any:
+    fresh = iter(inexact)
+    return jax.tree.map(lambda leaf: next(fresh) if is_inexact(leaf) else leaf, tree)
+
+
+def _aligned(tree: Any, names: list[str], gradients: list[Any]) -> list[Any]:
+    """The tree's leaf for each gradient. Equinox passes whole models, with more leaves."""
+    known = dict(zip(*named_leaves(tree), strict=True))
+    found = [known.get(name) for name in names]
+    fits = (
+        each is not None and each.shape == g.shape for each, g in zip(found, gradients, strict=True)
+    )
+    return found if all(fits) else []
+
+
+def _state_leaves(new: Any, old: Any) -> tuple[list[str], list[Any], list[Any], list[int]]:
+    """The arrays that the update has changed: names, new and old values, and places in `new`."""
+    before = dict(jax.tree.leaves_with_path(old))
+    names = named_leaves(new, lambda _: True)[0]
+    found: tuple[list[str], list[Any], list[Any], list[int]] = ([], [], [], [])
+    for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(new)):
+        previous = before.get(path)
+        known = _is_array(previous) or isinstance(previous, int | float)
+        if _is_array(leaf) and known and jnp.shape(previous) == leaf.shape:
+            entry = (f"opt_state.{names[at]}".rstrip("."), leaf, previous, at)
+            for column, item in zip(found, entry, strict=True):
+                column.append(item)
+    return found
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)

@@ -1,0 +1,67 @@
+"""The contract's training run in JAX, compiled and with its state donated."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from harness import FEATURES, Run
+
+from nanguard.backends.jax import Guard, clip_by_global_norm
+
+
+def loss_fn(params, mean, batch):
+    error = batch.x @ params["w"] + params["b"] - batch.y
+    size = jnp.sqrt(batch.root * jnp.sum(params["w"] ** 2))
+    loss = batch.scale * jnp.mean(error**2) + batch.shift + 1e-3 * size
+    return loss, 0.9 * mean + 0.1 * batch.x.mean(axis=0)
+
+
+class JitRun(Run):
+    Guard = Guard
+    framework = "jax"
+    compiled = True
+
+    @staticmethod
+    def compile(step):
+        return jax.jit(step, donate_argnums=(0, 1, 2))
+
+    def __init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True):
+        tx = optax.inject_hyperparams(getattr(optax, optimizer))(learning_rate=lr)
+        tx = guard.protect(tx) if guard else tx
+        self.params = {"w": jnp.full((FEATURES, 1), 0.1, jnp.float32), "b": jnp.zeros(1)}
+        self.opt_state, self.mean = tx.init(self.params), jnp.zeros(FEATURES)
+
+        def step(params, opt_state, mean, batch):
+            (loss, mean), grads = jax.value_and_grad(loss_fn, has_aux=True)(params, mean, batch)
+            if guard and not watch:
+                guard.observe(loss)
+            updates, opt_state = tx.update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state, mean, loss
+
+        step = self.compile(step)
+        self._step = guard.watch(step) if guard and watch else step
+
+    def step(self, batch):
+        state = self.params, self.opt_state, self.mean
+        self.params, self.opt_state, self.mean, _ = self._step(*state, batch)
+
+    def weights(self):
+        return [np.array(self.params[name]) for name in "wb"]
+
+    def state(self):
+        moments = self.opt_state.count, self.opt_state.inner_state
+        return [np.array(leaf) for leaf in jax.tree.leaves((self.params, self.mean, moments))]
+
+    def set_lr(self, lr):
+        self.opt_state.hyperparams["learning_rate"] = jnp.float32(lr)
+
+    def set_w(self, w):
+        self.params["w"] = jnp.array(w, jnp.float32)
+
+
+RUNS = {"jax": JitRun}
+
+
+def clip(arrays, max_norm):
+    clipped, norm = clip_by_global_norm([jnp.asarray(each) for each in arrays], max_norm)
+    return [np.asarray(each) for each in clipped], float(norm)
