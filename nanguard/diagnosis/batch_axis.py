@@ -123,6 +123,9 @@ def _data_entries(trace: Trace) -> list[Value]:
                 # Nor is what gets broadcast over it, such as a mask or class weights.
                 given = [each for each in given if len(each.shape) == len(record.outputs[0].shape)]
             entries.update((_before_reshaping(value), None) for value in given)
+    product = next((each for each in trace.records if each.op == "matmul" and each.inputs), None)
+    if not entries and product is not None:  # nothing is known to be a parameter: take `x @ w`
+        entries[_before_reshaping(product.inputs[0])] = None
     found = _gather_samples(list(entries or leaves))
     return [value for value in found if value.shape and value.shape[0] > 1]
 
