@@ -24,6 +24,10 @@ class BatchAxis:
             self._seed(value, axis)
         for record in () if trace.batch_first else trace.records:
             self._propagate(record)
+        for record in () if trace.batch_first else trace.records:
+            # Targets may lose their batch axis, to a mask, before they ever meet a parameter.
+            if _masks_data(record) and record.inputs[0] in self.from_data:
+                self._seed(record.inputs[0], axis)
         self.from_data.update(self.strides)
 
     def _seed(self, entry: Value, axis: int) -> None:
@@ -53,6 +57,13 @@ class BatchAxis:
                     stride = _follow(record, source, output, self.strides[source])
                     if stride:
                         self.strides[output] = stride
+
+
+def _masks_data(record: Record) -> bool:
+    if record.op != "gather" or len(record.inputs) != 2 or record.inputs[0].learned:
+        return False
+    source, mask = record.inputs
+    return bool(mask.shape) and source.shape[: len(mask.shape)] == mask.shape
 
 
 def _choose_axis(entries: list[Value], told: int | None) -> tuple[int, int]:

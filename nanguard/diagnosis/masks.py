@@ -21,6 +21,9 @@ def find_hiding(trace: Trace, origin: Link) -> Record | None:
     record = origin.value.producer
     if record is None or record.phase == "forward":
         return _selection_after(trace, [origin.value], only_bad=True)
+    bad = [each for each in record.forward.outputs if each.marks] if record.forward else []
+    if bad and (selection := _selection_after(trace, bad, only_bad=True)):
+        return selection
     # A finite value with an infinite derivative. If the selection has zeroed the incoming
     # gradient, then 0 * inf is NaN before this derivative is even complete.
     spoiled = first_nan(origin)
