@@ -55,7 +55,9 @@ def adapter_of(node: Any) -> Arrays | None:
     """The adapter that reads this object, if it is an array."""
     kind = type(node)
     if kind not in _adapters and kind not in _PLAIN:
-        framework = "numpy" if isinstance(node, float | complex) else frameworks.framework_of(node)
+        # Other frameworks subclass these too, as JAX does for its literals.
+        is_numpys = isinstance(node, np.ndarray | float | complex)
+        framework = "numpy" if is_numpys else frameworks.framework_of(node)
         if framework and frameworks.adapter(framework).is_array(node):
             _adapters[kind] = frameworks.adapter(framework)
     return _adapters.get(kind)

@@ -17,7 +17,14 @@ def combine(parts: Iterable[Figures]) -> Figures:
     if not columns:
         return 0, 0, 0, 0.0, 0.0
     nan, posinf, neginf, absmax, norm = columns
-    return sum(nan), sum(posinf), sum(neginf), max(absmax), math.hypot(*norm)
+    return sum(nan), sum(posinf), sum(neginf), max(absmax), _hypot(norm)
+
+
+def _hypot(norms: Sequence[float]) -> float:
+    if max(norms) < 2.0**1000:
+        return math.hypot(*norms)
+    # `hypot` would scale these by a subnormal number, and give NaN where those are flushed.
+    return math.hypot(*(norm * 2.0**-100 for norm in norms)) * 2.0**100
 
 
 def unpack(rows: Sequence[Figures] | bytes) -> Iterable[Figures]:

@@ -17,11 +17,15 @@ _SUBNORMAL = np.array([1], np.uint32).view(np.float32)
 
 def measure(array: np.ndarray, element: formats.Format | None) -> Figures:
     """Read the array's bits as `element`, or as its own dtype if that is None."""
+    steps = list(zip(array.shape, array.strides, strict=True))
+    repeats = math.prod(size for size, stride in steps if not stride)  # by broadcasting
+    array = array[(*(slice(None if stride else 1) for _, stride in steps), ...)]
     total: Figures = (0, 0, 0, 0.0, 0.0)
     with np.errstate(all="ignore"):
         for chunk in _chunks(array):
             total = combine([total, _measure_values(_decode(chunk, element))])
-    return total
+    nan, posinf, neginf, absmax, norm = total
+    return nan * repeats, posinf * repeats, neginf * repeats, absmax, norm * math.sqrt(repeats)
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
