@@ -46,8 +46,8 @@ class Attempt:
         gate = self._gate
         with tracer.paused():
             verify = gate.monitor.verification_due()
-            for buffers in gate.buffers if verify else ():
-                buffers.index()
+            if verify:
+                gate.find_buffers()
             self.measurement = measurement = self._measure(loss, verify)
             self._judge()
             self.judged = True
@@ -80,6 +80,11 @@ class Attempt:
 
     def conclude(self) -> None:
         """Verifies the result where that is needed, and brings buffers and scaler in line."""
+        if self._undo is not None or self.ruling.verdict.kind or self._gate.buffers:
+            with tracer.paused():
+                self._tidy_up()
+
+    def _tidy_up(self) -> None:
         gate = self._gate
         if self._undo is not None:
             self._verify(self._undo)
@@ -88,22 +93,22 @@ class Attempt:
         if verdict.kind and ranks is not None:
             evidence.origin = _consensus.find_origin(ranks, self.measurement, self._signs)
         for buffers in gate.buffers:
-            if buffers.present:
-                if not verdict.apply:
-                    buffers.restore(self._bad_buffers(), whole=True)
-                buffers.keep()
+            if not verdict.apply:
+                buffers.restore(self._bad_buffers(), whole=True)
+            buffers.keep()
         if gate.scaler is not None and not (verdict.apply or reading.fatal):
             # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
             for flag in _internals.overflow_flags(gate.scaler, self.optimizer):
                 flag.zero_()
 
-    def calls(self) -> list[_replay.Call]:
-        """What to replay: the call that went bad, or all that fed this update."""
-        passes = self.measurement.culprits or self.measurement.passes
+    def calls(self) -> tuple[list[_replay.Call], _replay.Call | None]:
+        """The calls that fed this update, if all can be repeated, and the one that went bad."""
+        passes, culprit = self.measurement.passes, self.measurement.culprit
         calls = [each.call for each in passes] or [_replay.thread.call]
-        if self._only_closure or None in calls:
-            calls = [self._closure if len(calls) == 1 or calls[-1] is None else None]
-        return [] if None in calls else list(dict.fromkeys(filter(None, calls)))
+        if self._only_closure or calls[-1] is None:
+            return [self._closure] if self._closure else [], None
+        unique = [] if None in calls else list(dict.fromkeys(filter(None, calls)))
+        return unique, culprit and culprit.call
 
     def _measure(self, loss: Any, verify: bool, confer: bool = True) -> Measurement:
         gate = self._gate
@@ -111,7 +116,9 @@ class Attempt:
         stated = gate.guard._observed.take(gate)
         if not (stated or passes) and isinstance(loss, torch.Tensor | float):
             stated = [loss if isinstance(loss, float) else scalar(loss)]
-        measurement = gate.gauge.measure(self.optimizer, passes, stated, gate.scaler, verify)
+        measurement = gate.gauge.measure(
+            self.optimizer, passes, stated, gate.buffers, gate.scaler, verify
+        )
         if confer and gate.intake.ranks is not None:
             self._signs, ranks = _consensus.suspicion(measurement), gate.ranks
             if ranks is None:
@@ -196,7 +203,7 @@ class Attempt:
             for name, tensor in zip(*buffers.current(), strict=True):
                 if name in bad:
                     tracer.target(Role.BUFFER, tensor)
-        if not self.measurement.culprits:
+        if self.measurement.culprit is None:
             for gradient in self._gate.parameters.gradients()[1]:
                 tracer.target(Role.GRADIENT, gradient)
 

@@ -18,7 +18,7 @@ from nanguard.core.monitor import Monitor
 
 # By id, since a module may define `==`. Nothing else leads from an optimizer to its model.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_retired: list[Monitor] = []  # of optimizers that are gone; they may hold snapshots
+_retired: list[Monitor] = []  # of optimizers that are gone
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def _protect(optimizer: torch.optim.Optimizer) -> None:
         kind.step._nanguard_auto = True
     guard = _shared_guard()
     while _retired:
-        guard._monitors.pop(_retired.pop(), None)
+        guard._drop(_retired.pop())
     guard._adopt(optimizer, _models_of(optimizer))
     gate = gate_of(optimizer)
     assert gate is not None

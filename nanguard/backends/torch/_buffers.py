@@ -20,7 +20,7 @@ from nanguard.core.stats import ScanResult
 _LARGE = 1 << 16
 
 _by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
-_awaiting_forward: weakref.WeakSet[Buffers] = weakref.WeakSet()
+_awaiting_forward: set[int] = set()  # keys of `_by_model`
 
 
 class _Kept(NamedTuple):
@@ -46,12 +46,8 @@ class Buffers:
         """Optimizers that train one model share its copy, or one would undo the other's steps."""
         return _by_model.get(id(model)) or _by_model.setdefault(id(model), Buffers(model))
 
-    @property
-    def present(self) -> bool:
-        return bool(self._owners)
-
-    def index(self) -> None:
-        """Finds the modules that have buffers, which takes too long for every step."""
+    def index(self) -> bool:
+        """Finds the modules that have buffers. False if there are none."""
         modules = self._model.named_modules()
         self._owners = [
             (plain_name(f"{path}.") if path else "", module)
@@ -60,6 +56,7 @@ class Buffers:
         ]
         if self._owners:
             _internals.allow_forward_hook()
+        return bool(self._owners)
 
     def current(self) -> Named:
         """Those that can hold NaN."""
@@ -102,7 +99,7 @@ class Buffers:
         for copies, sources in groups.values():
             _internals.copy_all(copies, sources)
         if only is None and self._owners:
-            _awaiting_forward.add(self)
+            _awaiting_forward.add(id(self._model))
             _internals.set_forward_hook("buffers", _before_forward)
 
     def restore(self, bad: Collection[str], *, whole: bool) -> None:
@@ -156,11 +153,14 @@ class Buffers:
 
 def take_up_edits() -> None:
     """Call when a step is about to begin."""
-    if _awaiting_forward:
-        with tracer.paused():
-            while _awaiting_forward:
-                _awaiting_forward.pop()._take_up_edits()
+    if not _awaiting_forward:
+        return
     _internals.set_forward_hook("buffers", None)
+    with tracer.paused():
+        for key in list(_awaiting_forward):
+            _awaiting_forward.discard(key)
+            if (buffers := _by_model.get(key)) is not None:
+                buffers._take_up_edits()
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:

@@ -68,10 +68,20 @@ class Gate:
         with tracer.paused():
             self.parameters = Parameters(models)
             self.parameters.follow(optimizer)
-            self.buffers = [Buffers.of(model) for model in models]
-        self.gauge = Gauge(self.parameters, self.buffers)
+            self._all_buffers = [Buffers.of(model) for model in models]
+            self.find_buffers()
+        self.gauge = Gauge(self.parameters)
         self.intake = Intake(self.parameters)
         self.intake.listen()
+
+    def find_buffers(self) -> None:
+        """Walks the models, which takes too long for every step."""
+        self.buffers = [each for each in self._all_buffers if each.index()]
+
+    def close(self, optimizer: torch.optim.Optimizer) -> None:
+        self.intake.close()
+        tracer.dismiss(self)
+        del vars(optimizer)[_ATTRIBUTE]
 
     @property
     def ranks(self) -> Ranks | None:
@@ -140,16 +150,13 @@ class Gate:
     ) -> Any:
         """A rollback's factor is applied for the update alone, where no scheduler can see it."""
         factor = self.monitor.state.lr_scale
-        groups = [] if factor == 1.0 else [g for g in optimizer.param_groups if g.get("lr")]
-        rates = [group["lr"] for group in groups]
+        rates = () if factor == 1.0 else _scale_rates(optimizer, factor)
         thread.updating = True
         try:
-            for group in groups:
-                group["lr"] = group["lr"] * factor
             return update(optimizer, *args, **kwargs)
         finally:
             thread.updating = False
-            for group, rate in zip(groups, rates, strict=True):
+            for group, rate in rates:
                 group["lr"] = rate
 
     def _step_with_closure(
@@ -204,7 +211,7 @@ class Gate:
         ticket = _Ticket()
         self._snapshots[ticket] = (
             Snapshot(optimizer, self.parameters, "cpu"),
-            [each.saved() for each in self.buffers],
+            [(each, each.saved()) for each in self.buffers],
             scaler and scaler.get_scale(),
         )
         return ticket
@@ -213,7 +220,7 @@ class Gate:
         snapshot, buffers, scale = self._snapshots[ticket]
         with tracer.paused():
             snapshot.restore(self._optimizer())
-            for each, saved in zip(self.buffers, buffers, strict=False):
+            for each, saved in buffers:
                 each.load(saved)
             if scale:
                 _internals.loss_scale(self._last_scaler).fill_(scale)
@@ -230,6 +237,14 @@ def guarded_step(
     if gate is None or thread.updating:
         return step(optimizer, *args, **kwargs)
     return gate.step(step, optimizer, args, kwargs)
+
+
+def _scale_rates(optimizer: torch.optim.Optimizer, factor: float) -> list[tuple[Any, Any]]:
+    """Returns each group with its rate from before."""
+    rates = [(each, each["lr"]) for each in optimizer.param_groups if each.get("lr") is not None]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    return rates
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:

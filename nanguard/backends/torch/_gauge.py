@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -13,21 +15,21 @@ from nanguard.backends.torch import _clip, _internals
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._buffers import Buffers
 from nanguard.backends.torch._deferred_scan import collect, scan_later
-from nanguard.backends.torch._intake import Pass, Scalar
+from nanguard.backends.torch._intake import Pass, Scalar, Scan
 from nanguard.backends.torch._parameters import Named, Parameters
+from nanguard.backends.torch._settings import read_settings
 from nanguard.backends.torch._snapshot import state_tensors
 from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
 from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, scalar_faults
 from nanguard.core.stats import ScanResult, Stats
 
-# Inf in another setting may be meant, as in `max_grad_norm=inf`.
-_FINITE_SETTINGS = frozenset({"lr", "weight_decay", "momentum", "eps", "betas", "alpha", "rho"})
 # A scaler halves its scale to find one that fits. If this does not, none will.
 _COLLAPSED_SCALE = 2.0**-8
 _WIDE = (torch.float64, torch.complex128)
 _FULL_RANGE = (*_WIDE, torch.float32, torch.complex64, torch.bfloat16)
-# An update is safe while its size stays this far below the limit and epsilon above this.
-_MARGIN, _SMALLEST_EPS = 1e-3, 1e-30
+_MARGIN = 1e-3  # An update is safe while its size stays this far below the limit.
+_ON_HOST = frozenset({ScanResult, float})
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(slots=True)
@@ -38,13 +40,40 @@ class Measurement:
     doubtful: bool  # sound gradients do not prove this update safe
     overflowed: bool = False  # a loss scaler will skip the update
     scale: float = 1.0  # the scaler's
-    culprits: list[Pass] = field(default_factory=list)
+    culprit: Pass | None = None  # the first with a bad loss or gradient
+
+
+class _Download:
+    """Gathers what has to come from the devices, so that it comes in one transfer.
+
+    Each list that it hands out holds host values after `finish`. On the CPU they all do already.
+    """
+
+    def __init__(self) -> None:
+        self._scans: list[list[Any]] = []
+        self._scalars: list[list[Any]] = []
+
+    def scans(self, scans: list[Scan]) -> list[ScanResult]:
+        if not _ON_HOST.issuperset(map(type, scans)):
+            self._scans.append(scans)
+        return scans
+
+    def scalars(self, scalars: list[Scalar]) -> list[float]:
+        if not _ON_HOST.issuperset(map(type, scalars)):
+            self._scalars.append(scalars)
+        return scalars
+
+    def finish(self) -> None:
+        if self._scans or self._scalars:
+            results = collect(list(chain(*self._scans)), list(chain(*self._scalars)))
+            for lists, values in zip((self._scans, self._scalars), map(iter, results), strict=True):
+                for each in lists:
+                    each[:] = islice(values, len(each))
 
 
 class Gauge:
-    def __init__(self, parameters: Parameters, buffers: Sequence[Buffers]) -> None:
+    def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._buffers = buffers
         self._weights_at_start: ScanResult | None = None
         self._clips_seen = _clip.thread.serial
 
@@ -52,52 +81,60 @@ class Gauge:
         self,
         optimizer: torch.optim.Optimizer,
         passes: list[Pass],
-        stated: Sequence[Scalar],
+        stated: list[Scalar],
+        buffers: Sequence[Buffers],
         scaler: torch.amp.GradScaler | None,
         verify: bool,
     ) -> Measurement:
         """`stated` are losses that the script has named. `verify` adds the weights."""
+        download = _Download()
         gradients = self._parameters.gradients()
         clippings = self._clippings(gradients)
-        buffers = [each for each in self._buffers if each.present]
-        weights = [scan_later(*self._weights(optimizer))] if verify else []
-        settings, doubtful, rate = _read_settings(optimizer)
-        scaling = [] if scaler is None else _scaler_figures(scaler, optimizer)
-        scans, numbers = _collect_groups(
-            [
-                [scan_later(*gradients)],
-                [each.gradients for each in passes],
-                [each.before for each in clippings],
-                [scan_later(*each.current()) for each in buffers],
-                weights,
-            ],
-            [stated, list(settings.values()), scaling, *(each.losses for each in passes)],
-        )
-        (now,), delivered, unclipped, buffer_scans, weights = scans
-        stated, values, scaling, *losses = numbers
-
-        scale, overflowed = (scaling[0], any(scaling[1:])) if scaling else (1.0, False)
-        if scaler is not None and getattr(optimizer, "grad_scale", None) is not None:
-            now = _divided(now, scale)  # A fused optimizer unscales for itself.
-        first = _first_kept(delivered)
-        stages = [_divided(delivered[-1], scale)] if delivered else []
-        stages += [_renamed(*pair, gradients) for pair in zip(unclipped, clippings, strict=True)]
-        limit, narrow = _limits(gradients[1])
-        worst = _worst([*stages, now])
-        evidence = Evidence(_loss(stated, losses[first:]), worst, limit=limit)
-        evidence.clipped = bool(clippings) and worst.norm > limit >= now.norm
-        evidence.faults = faults = []
-        for name, value in zip(settings, values, strict=True):
-            faults += scalar_faults(Role.RATE, name, value)
-        for each, scan in zip(buffers, buffer_scans, strict=True):
-            faults += each.faults(scan)
+        suspects, doubtful, rate = read_settings(optimizer)
+        scans, losses = [scan_later(*gradients)], []
+        for each in passes:
+            scans.append(each.gradients)
+            losses.append(download.scalars(each.losses))
+        for clipping in clippings:
+            scans.append(clipping.before)
+        for some in buffers:
+            scans.append(scan_later(*some.current()))
         if verify:
-            faults += self._dead(weights[0])
+            scans.append(scan_later(*self._weights(optimizer)))
+        download.scans(scans)
+        stated = stated and download.scalars(stated)
+        settings = download.scalars(list(suspects.values())) if suspects else ()
+        scaling = download.scalars(_scaler_figures(scaler, optimizer)) if scaler else (1.0,)
+        download.finish()
 
-        doubtful = doubtful or narrow or max(rate, 1.0) * max(now.norm, 1.0) > limit * _MARGIN
-        measurement = Measurement(evidence, passes[first:], now.norm, doubtful, overflowed, scale)
+        results = iter(scans)  # in the order in which they were begun
+        now, delivered = next(results), list(islice(results, len(passes)))
+        scale = scaling[0]
+        if scaler and getattr(optimizer, "grad_scale", None) is not None:
+            now = _divided(now, scale)  # A fused optimizer unscales for itself.
+        if len(passes) > 1 and (first := _first_kept(delivered)):
+            passes, delivered, losses = passes[first:], delivered[first:], losses[first:]
+        stages = [_divided(delivered[-1], scale)] if passes else []
+        for clipping in clippings:
+            before = next(results)
+            if not (stages and before.finite and before.norm <= stages[0].norm):
+                stages.append(_renamed(before, clipping, gradients))
+        worst = _worst([*stages, now])
+        limit, narrow = _limits(gradients[1])
+
+        faults: list[Fault] = []
+        for some in buffers:
+            faults += some.faults(next(results))
+        if verify:
+            faults += self._dead(next(results))
+        if suspects:
+            faults += chain(*map(scalar_faults, repeat(Role.RATE), suspects, settings))
+        clipped = bool(clippings) and worst.norm > limit >= now.norm
+        evidence = Evidence(_loss(stated, losses), worst, faults, limit, clipped)
+        doubtful = doubtful or narrow or (rate + 1.0) * (now.norm + 1.0) > limit * _MARGIN
+        measurement = Measurement(evidence, passes, now.norm, doubtful, any(scaling[1:]), scale)
         if not (worst.finite and math.isfinite(evidence.loss or 0.0)):
-            measurement.culprits = _culprits(passes[first:], delivered[first:], losses[first:])
+            measurement.culprit = _culprit(passes, delivered, losses)
         return measurement
 
     def dead_weights(self, optimizer: torch.optim.Optimizer) -> list[Fault]:
@@ -133,51 +170,6 @@ def allow_for_scaler(measurement: Measurement) -> None:
             evidence.faults = [Fault(Role.SCALE, "loss scale", Stats(absmax=measurement.scale))]
 
 
-def _collect_groups(
-    scans: Sequence[Sequence[Any]], scalars: Sequence[Sequence[Scalar]]
-) -> tuple[list[Any], list[Any]]:
-    found, numbers = collect(
-        [each for group in scans for each in group], [each for group in scalars for each in group]
-    )
-    return _regroup(found, scans), _regroup(numbers, scalars)
-
-
-def _regroup(items: list[Any], like: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    groups, start = [], 0
-    for group in like:
-        groups.append(items[start : start + len(group)])
-        start += len(group)
-    return groups
-
-
-def _read_settings(optimizer: torch.optim.Optimizer) -> tuple[dict[str, Scalar], bool, float]:
-    """The settings to check, whether any invites a bad update, and the largest learning rate."""
-    suspects: dict[str, Scalar] = {}
-    doubtful, rate = False, 0.0
-    for number, group in enumerate(optimizer.param_groups):
-        for key in _FINITE_SETTINGS.intersection(group):
-            setting = group[key]
-            for value in setting if type(setting) in (tuple, list) else (setting,):
-                if isinstance(value, torch.Tensor):
-                    if value.numel() == 1 and not value.is_cpu:
-                        suspects[_setting_name(optimizer, number, key)] = value
-                        continue
-                    value = value.sum().item()
-                if not isinstance(value, float | int):
-                    continue
-                if not math.isfinite(value):
-                    suspects[_setting_name(optimizer, number, key)] = value
-                elif key == "eps":
-                    doubtful = doubtful or value < _SMALLEST_EPS
-                elif key == "lr":
-                    rate = max(rate, abs(value))
-    return suspects, doubtful, rate
-
-
-def _setting_name(optimizer: torch.optim.Optimizer, number: int, key: str) -> str:
-    return key if len(optimizer.param_groups) == 1 else f"{key} of group {number}"
-
-
 def _scaler_figures(
     scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
 ) -> list[torch.Tensor]:
@@ -186,7 +178,7 @@ def _scaler_figures(
 
 def _limits(gradients: Sequence[torch.Tensor]) -> tuple[float, bool]:
     """The largest safe norm, and whether a dtype is too narrow for any norm to be safe."""
-    dtypes = {each.dtype for each in gradients}
+    dtypes = set(map(_DTYPE, gradients))
     limit = FLOAT64_LIMIT if dtypes and dtypes.issubset(_WIDE) else FLOAT32_LIMIT
     return limit, not dtypes.issubset(_FULL_RANGE)
 
@@ -199,13 +191,14 @@ def _first_kept(delivered: Sequence[ScanResult]) -> int:
     return 0
 
 
-def _loss(stated: Sequence[float], by_pass: Sequence[Sequence[float]]) -> float | None:
-    seen = [value for losses in by_pass for value in losses]
-    for value in (*stated, *seen):
+def _loss(stated: list[float], by_pass: Sequence[Sequence[float]]) -> float | None:
+    """The first that is not finite, or else the mean."""
+    seen = list(chain(*by_pass))
+    for value in stated + seen:
         if not math.isfinite(value):
             return value
     values = stated or seen
-    return sum(value / len(values) for value in values) if values else None
+    return sum(values) / len(values) if values else None
 
 
 def _worst(stages: Sequence[ScanResult]) -> ScanResult:
@@ -219,11 +212,13 @@ def _worst(stages: Sequence[ScanResult]) -> ScanResult:
     return worst
 
 
-def _culprits(
+def _culprit(
     passes: Sequence[Pass], scans: Sequence[ScanResult], losses: Sequence[Sequence[float]]
-) -> list[Pass]:
-    rows = zip(passes, scans, losses, strict=True)
-    return [each for each, scan, loss in rows if not (scan.finite and math.isfinite(sum(loss)))][:1]
+) -> Pass | None:
+    for each, scan, values in zip(passes, scans, losses, strict=True):
+        if not (scan.finite and math.isfinite(sum(values))):
+            return each
+    return None
 
 
 def _divided(scan: ScanResult, scale: float) -> ScanResult:

@@ -22,7 +22,7 @@ from nanguard.backends.torch._parameters import unwrapped
 from nanguard.backends.torch._replay import Call, Routine
 from nanguard.backends.torch._tracing import tracer
 from nanguard.core.incident import Diagnosis, NonFiniteError
-from nanguard.core.monitor import Case
+from nanguard.core.monitor import Case, Monitor
 from nanguard.diagnosis.investigator import Replay
 from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
@@ -134,14 +134,23 @@ class Guard(BaseGuard):
                 gate.attach(optimizer, models)
             return
         if gate is not None:
-            gate.intake.close()
-            tracer.dismiss(gate)
+            gate.close(optimizer)
             models = models or gate.parameters.models
         if self._session is None:
             tracer.reset()  # What an earlier run left armed is not for this one.
         gate = Gate(self, optimizer, models)
         if self._tracing(gate.monitor.step):
             tracer.enrol(gate)
+
+    def _release(self, optimizer: torch.optim.Optimizer) -> None:
+        """Stops guarding the optimizer, and leaves it out of `state_dict`."""
+        gate = gate_of(optimizer)
+        if gate is not None and gate.guard is self:
+            gate.close(optimizer)
+            self._drop(gate.monitor)
+
+    def _drop(self, monitor: Monitor) -> None:
+        self._monitors.pop(monitor, None)
 
     def _offer(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -162,8 +171,7 @@ class Guard(BaseGuard):
 
     def _finish(self, gate: Gate, attempt: Attempt) -> None:
         """Counts the attempt. Its incident is reported now, or once a watched step has returned."""
-        with tracer.paused():
-            attempt.conclude()
+        attempt.conclude()
         self._conclude(gate.monitor, attempt.measurement.evidence, attempt.ruling)
         inquest = Inquest(gate, attempt, self._cases.pop()) if self._cases else None
         call = _replay.thread.call

@@ -19,7 +19,10 @@ class Inquest:
     def __init__(self, gate: Gate, attempt: Attempt, case: Case) -> None:
         self.gate = gate
         self.case = case
-        self._calls = calls = attempt.calls()
+        calls, culprit = attempt.calls()
+        self._calls = calls
+        # Which call to replay, counted back from the last, which is 1; or 0 for all of them.
+        self._choice = len(calls) - calls.index(culprit) if culprit in calls else 0
         self._stage = attempt.stage
         self._update = calls[-1].updates if calls else 0
         self._ranks = gate.ranks
@@ -27,7 +30,8 @@ class Inquest:
         self._able = bool(calls) and all(call.replayable for call in calls)
         self.trace = tracer.trace_for(gate)
         self.replay = self._lead if self._able else None
-        self.batch = calls[-1].batch if calls and any(calls[-1].batch) else None
+        batch = self._chosen()[-1].batch if calls else None
+        self.batch = batch if batch and any(batch) else None
 
     def attend(self) -> None:
         """On the other ranks: waits to hear whether the step is to be replayed."""
@@ -51,14 +55,18 @@ class Inquest:
         if self._conferred or self._ranks is None:
             return False
         self._conferred = True
-        wants, able = zip(*self._ranks.gather([wanted, self._able]), strict=True)
-        return any(wants) and all(able)
+        rows = self._ranks.gather([wanted, self._choice, self._able, len(self._calls)])
+        wants, choices, able, counts = zip(*rows, strict=True)
+        self._choice = int(choices[wants.index(max(wants))])
+        return any(wants) and all(able) and len(set(counts)) == 1
+
+    def _chosen(self) -> list[_replay.Call]:
+        return [self._calls[-self._choice]] if self._choice else self._calls
 
     def _run(self) -> Trace | None:
-        gate = self.gate
+        gate, calls = self.gate, self._chosen()
+        update = self._update if calls[-1] is self._calls[-1] else calls[-1].updates
         try:
-            return _replay.replay(
-                self._calls, self._update, gate.parameters, self._stage, gate.shield
-            )
+            return _replay.replay(calls, update, gate.parameters, self._stage, gate.shield)
         finally:
             _intake.forget_replay()

@@ -52,6 +52,7 @@ class Intake:
         self._parameters = parameters
         self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
         self._witness: Callable[[], torch.Tensor | None] = lambda: None
+        self._started = False
         self._hooks: list[Any] = []
         self._rank_hooks: list[Any] = []
         weakref.finalize(self, _remove, self._hooks, self._rank_hooks).atexit = False
@@ -72,7 +73,7 @@ class Intake:
         _unstarted.discard(self)
 
     def take(self) -> list[Pass]:
-        if self in _unstarted:
+        if not self._started:
             self._start(())
         passes = list(self._passes)
         self._passes.clear()
@@ -81,6 +82,7 @@ class Intake:
     def _start(self, leaves: Sequence[torch.Tensor]) -> None:
         """By the first backward pass, the model has been wrapped and the ranks have met."""
         _unstarted.discard(self)
+        self._started = True
         self.ranks = find_ranks(self._parameters.tensors)
         if self.ranks is not None:
             # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
@@ -118,8 +120,7 @@ def install() -> None:
 def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if _internals.inside_backward() or replaying():
         return backward(tensors, *args, **kwargs)
-    roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-    roots = [each for each in roots if isinstance(each, torch.Tensor)]
+    roots = tensors_among(tensors)
     losses, thread.unscaled = thread.unscaled or roots, []
     thread.passes += 1
     if _unstarted and in_process_group():
@@ -136,8 +137,16 @@ def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: 
         _differentiating.discard(here)
     if _reached:
         with tracer.paused():
-            _deliver([scalar(each) for each in losses if _is_loss(each)])
+            _deliver(list(map(scalar, filter(_is_loss, losses))))
     return result
+
+
+def tensors_among(given: Any) -> list[torch.Tensor]:
+    """A tensor, or those in a list. Other iterables can be read only once."""
+    if isinstance(given, torch.Tensor):
+        return [given]
+    several = given if isinstance(given, list | tuple) else ()
+    return [each for each in several if isinstance(each, torch.Tensor)]
 
 
 def _deliver(losses: list[Scalar]) -> None:

@@ -13,6 +13,8 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 # The one way to copy or scale many tensors in a few launches.
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any] = torch._foreach_copy_
 multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
+# Spares a question for each kind of device.
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Hides a hook's own operations from a recorder that it does not know of.
 unrecorded = torch.utils._python_dispatch._disable_current_modes
 
@@ -35,13 +37,12 @@ def intercept(
         finally:
             set_eval_frame(compiler)
 
-    hidden = torch.compiler.disable(stand_in, recursive=False)
-    # Without this, `torch.compile(stand_in)` would take `disable` off again.
-    vars(hidden).pop("_torchdynamo_orig_callable", None)
-    marks = dict(vars(hidden))
-    functools.update_wrapper(hidden, original)
-    vars(hidden).update(marks, __wrapped__=original)
-    return hidden
+    from torch._dynamo.eval_frame import skip_code  # slow to import, but every optimizer does
+
+    skip_code(stand_in.__code__)
+    functools.update_wrapper(stand_in, original)
+    vars(stand_in)["_torchdynamo_disable"] = True  # Code that calls it breaks its graph there.
+    return stand_in
 
 
 def _compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,16 +6,15 @@ import contextlib
 import copy
 import threading
 from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nanguard.backends.torch import _internals
-from nanguard.backends.torch._parameters import Parameters, holds_data
-from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of, load
+from nanguard.backends.torch._parameters import Parameters
+from nanguard.backends.torch._scene import Scene
+from nanguard.backends.torch._snapshot import Pairs, load
 from nanguard.backends.torch._tracing import new_recorder, tracer
 from nanguard.core.evidence import Role
 from nanguard.core.losses import find_loss
@@ -23,12 +22,6 @@ from nanguard.core.shield import Shield
 from nanguard.diagnosis.replay import Habits, ReplayEnd, reachable_from, rehearsal
 from nanguard.diagnosis.trace import Trace
 
-# These keep state of their own, and may come before the update at which a replay ends.
-_MUTED = (
-    (torch.amp.GradScaler, "unscale_"),
-    (torch.amp.GradScaler, "update"),
-    (torch.optim.lr_scheduler.LRScheduler, "step"),
-)
 _AFTER_UPDATES = "which came after the step's other updates"
 
 
@@ -60,19 +53,29 @@ class Call:
     ) -> None:
         self.updates = 0  # attempted during the call
         self.leaves_backward = False  # to its caller, to whom it returns the loss
-        self.batch = (tuple(map(_shallow, args)), {k: _shallow(v) for k, v in kwargs.items()})
         self._step = step
         self._routine = routine
-        given = (*args, *kwargs.values())
-        generators = [each for each in given if type(each) is torch.Generator]
-        self._torch_state = _TorchRandomState(routine.generators + generators)
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._generators = [torch.default_generator, *torch.cuda.default_generators]
+        self._generators += routine.generators
+        self._args = tuple(map(self._take, args))
+        self._kwargs = {key: self._take(value) for key, value in kwargs.items()} if kwargs else {}
+        self._torch_state = list(map(torch.Generator.get_state, self._generators))
         self._other_state = routine.habits.random_state(args, kwargs)
-        self._versions = [(x, _internals.version(x)) for x in given if type(x) is torch.Tensor]
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        ]
+        self._autocast = _autocast_state() if _internals.any_autocast() else []
+
+    def _take(self, argument: Any) -> Any:
+        if type(argument) is torch.Tensor:
+            self._versions.append((argument, _internals.version(argument)))
+        elif type(argument) is torch.Generator:
+            self._generators.append(argument)
+        else:
+            return _shallow(argument)
+        return argument
+
+    @property
+    def batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._args, self._kwargs
 
     @property
     def replayable(self) -> bool:
@@ -87,10 +90,10 @@ class Call:
     def repeat(self, announce: Callable[..., None]) -> None:
         args, kwargs = _private_copy(self.batch)
         announce(args, kwargs)
-        now = _TorchRandomState(self._torch_state.generators)
         with contextlib.ExitStack() as stack:
-            stack.callback(now.restore)
-            self._torch_state.restore()
+            for generator, state in zip(self._generators, self._torch_state, strict=True):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
             for kind, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
             with rehearsal(self._other_state), torch.enable_grad():
@@ -105,15 +108,9 @@ def open_loss(result: Any) -> torch.Tensor | None:
     return loss if isinstance(loss, torch.Tensor) and loss.requires_grad else None
 
 
-class _TorchRandomState:
-    def __init__(self, generators: Sequence[torch.Generator]) -> None:
-        devices = torch.cuda.default_generators  # empty until CUDA is in use
-        self.generators = generators
-        self._saved = [(g, g.get_state()) for g in (torch.default_generator, *devices, *generators)]
-
-    def restore(self) -> None:
-        for generator, state in self._saved:
-            generator.set_state(state)
+def _autocast_state() -> list[tuple[str, torch.dtype]]:
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
+    return [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
 
 
 def reach_update(closure: Callable[[], Any] | None) -> Any:
@@ -134,8 +131,8 @@ def replay(
     """
     tracer.stop()
     recorder = new_recorder(parameters.models, shield)
-    scene = _Scene(parameters)
-    with scene.preserved(), _muted():
+    scene = Scene(parameters)
+    with scene.preserved():
         load(stage)
         with recorder or contextlib.nullcontext():
             for call in calls:
@@ -145,104 +142,12 @@ def replay(
             return None
         for gradient in parameters.gradients()[1]:  # The step may spoil them after `backward`.
             recorder.target(Role.GRADIENT, gradient)
-        for buffer in scene.spoiled_buffers():
+        for buffer in scene.buffers():
             recorder.target(Role.BUFFER, buffer)
-    doubts = [recorder.trace.inexact, scene.inexact, *(call.inexact for call in calls)]
+    doubts = [recorder.trace.inexact, *(call.inexact for call in calls)]
+    doubts.append(_AFTER_UPDATES if scene.saw_update else None)
     recorder.trace.inexact = next(filter(None, doubts), None)
     return recorder.trace
-
-
-class _Scene:
-    """The weights, gradients and buffers of the model, and of other modules that the step calls."""
-
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self.inexact: str | None = None
-        self._seen: set[int] = set()
-        self._snapshots: list[tuple[torch.optim.Optimizer, Snapshot]] = []
-        self._values: Pairs = []
-        self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self._modules: list[tuple[nn.Module, bool, dict[str, torch.Tensor | None]]] = []
-
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        hook = register_optimizer_step_pre_hook(self._meet_optimizer)
-        _internals.set_forward_hook("replay", self._meet)
-        _internals.allow_forward_hook()
-        try:
-            self._hold(self._parameters.tensors)
-            for model in self._parameters.models:
-                self._meet(model)
-            yield
-        finally:
-            hook.remove()
-            _internals.set_forward_hook("replay", None)
-            self._put_back()
-
-    def spoiled_buffers(self) -> Iterator[torch.Tensor]:
-        before = {id(tensor): values for tensor, values in self._values}
-        for module, _, table in self._modules:
-            for key, tensor in _internals.own_buffers(module).items():
-                old = before.get(id(table.get(key)))
-                if tensor is not None and old is not None and old.isfinite().all():
-                    yield tensor
-
-    def _meet(self, root: nn.Module, args: Any = None) -> None:
-        if id(root) in self._seen:
-            return
-        with _internals.unrecorded():
-            for module in root.modules():
-                if id(module) not in self._seen:
-                    self._seen.add(id(module))
-                    table = dict(_internals.own_buffers(module))
-                    self._modules.append((module, module.training, table))
-                    self._hold([*module.parameters(recurse=False), *table.values()])
-
-    def _meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """One that no guard protects. Its update has to run, and is undone."""
-        self.inexact = _AFTER_UPDATES
-        parameters = Parameters(())
-        parameters.follow(optimizer)
-        with _internals.unrecorded():
-            self._snapshots.append((optimizer, Snapshot(optimizer, parameters, "cpu")))
-
-    def _hold(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        for tensor in tensors:
-            if tensor is None or id(tensor) in self._seen or not holds_data(tensor):
-                continue
-            self._seen.add(id(tensor))
-            if tensor.layout == torch.strided and not (tensor.is_inference() or _is_spread(tensor)):
-                self._values += copies_of([tensor], "cpu")
-            if tensor.is_leaf:
-                self._gradients.append((tensor, tensor.grad))
-                tensor.grad = None
-
-    def _put_back(self) -> None:
-        for optimizer, snapshot in reversed(self._snapshots):
-            snapshot.restore(optimizer)
-        load(self._values)
-        for tensor, gradient in self._gradients:
-            tensor.grad = gradient
-        for module, training, table in self._modules:
-            module.training = training
-            for key, tensor in table.items():
-                _internals.own_buffers(module)[key] = tensor
-
-
-def _is_spread(tensor: torch.Tensor) -> bool:
-    """Whether it is an expanded view, which cannot be written."""
-    return any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for owner, name in _MUTED:
-            stack.callback(setattr, owner, name, vars(owner)[name])
-            setattr(owner, name, lambda *_, **__: None)
-        yield
 
 
 def _shallow(argument: Any) -> Any:

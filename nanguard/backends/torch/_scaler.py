@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from nanguard.backends.torch import _intake, _internals
 from nanguard.backends.torch._gate import gate_of
 from nanguard.diagnosis.replay import replaying
@@ -25,9 +23,8 @@ def install(kind: type) -> None:
 
 def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
     if scaler.is_enabled() and not replaying():
-        given = outputs if isinstance(outputs, list | tuple) else [outputs]
         unscaled = _intake.thread.unscaled
-        unscaled += [each for each in given if isinstance(each, torch.Tensor)]
+        unscaled += _intake.tensors_among(outputs)
         del unscaled[:-_MOST_LOSSES]
     return scale(scaler, outputs)
 
