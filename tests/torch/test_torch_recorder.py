@@ -328,6 +328,24 @@ def test_fast_inference_with_nested_tensors_is_unchanged():
         assert torch.equal(model(batch, src_key_padding_mask=padding), expected)
 
 
+def test_what_scripts_do_between_steps_still_works(tmp_path):
+    class Tagged(torch.Tensor):
+        pass
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LazyLinear(1))
+
+    with Recorder([model]):
+        model(torch.randn(3, 2).as_subclass(Tagged).data).sum().backward()
+        average = copy.deepcopy(model).double().float()
+        average[0].weight.data.lerp_(model[0].weight.data, 0.5)
+        torch.save(average.state_dict(), tmp_path / "model.pt")
+        average.load_state_dict(torch.load(tmp_path / "model.pt"))
+        with torch.inference_mode():
+            printed = str(average.eval()(torch.ones(3, 2))[1:].numpy())
+
+    assert printed == str(model.eval()(torch.ones(3, 2))[1:].detach().numpy())
+
+
 def test_it_starts_and_stops_inside_the_users_own_modes():
     recorder, matrix = Recorder(), torch.ones(2, 2)
     engine = torch.autograd._engine_run_backward

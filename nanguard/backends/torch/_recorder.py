@@ -110,7 +110,7 @@ class Recorder:
     ) -> Any:
         if self._pauses or self._patches is None or any(map(internals.is_fake, types)):
             return func(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):
+        if any(map(_dispatches, types)):
             return NotImplemented  # a subclass such as DTensor comes back as plain operations
         finish = None
         try:
@@ -145,6 +145,10 @@ class Recorder:
         tape = self._tape
         if len(tape.trace.records) > (_MOST_RECORDS if tape.differentiable else _MOST_IDLE_RECORDS):
             self._tape = Tape(self._names)
+
+
+def _dispatches(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_plain_batch(tensor: torch.Tensor) -> bool:
