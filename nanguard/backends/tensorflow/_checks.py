@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,31 +12,27 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow import (
     _ancestry,
+    _calls,
     _dispatch,
     _internals,
-    _listeners,
     _replay,
     _steps,
 )
 from nanguard.backends.tensorflow import _reductions as reductions
-from nanguard.backends.tensorflow._passes import Check, current_notes, current_pass, in_reach
-from nanguard.core.incident import NonFiniteError, printable
+from nanguard.backends.tensorflow._errors import KINDS, CheckFailed
+from nanguard.backends.tensorflow._passes import (
+    Check,
+    Notes,
+    current_pass,
+    eager,
+    in_reach,
+    note,
+    notes_of,
+)
 from nanguard.core.scan import measure
 
 # Taken now, because `nanguard run` replaces it with a hook that calls this module.
 _plain_check = tf.debugging.check_numerics
-_KINDS = ("NaN", "+inf", "-inf")
-
-
-class CheckFailed(NonFiniteError, tf.errors.InvalidArgumentError):
-    """Both what nanguard raises, and what code written for TensorFlow's own check catches."""
-
-    def __init__(self, message: str) -> None:
-        tf.errors.InvalidArgumentError.__init__(self, None, None, message)
-        self.incident = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.message,)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -50,12 +48,14 @@ def check_numerics(tensor: Any, message: str, name: str | None = None) -> tf.Ten
     label = _label(tensor, message, name)
     if tf.executing_eagerly():
         stats = measure(tensor)
+        if stats.finite and _in_guarded_step():
+            return tf.identity(tensor)
         if stats.finite:
             return _plain_check(tensor, message, name)  # which also checks the gradient
-        return _defer_or_raise(Check(label, tensor, CheckFailed(_describe(label, stats[:3]))))
+        return _defer_or_raise(Check(label, tensor, CheckFailed(label, stats[:3])))
 
     def check(value: tf.Tensor) -> tf.Tensor:
-        with tf.control_dependencies([_complain(label, reductions.counts(value))]):
+        with tf.control_dependencies([_complain(label, value)]):
             return tf.identity(value, name) if _internals.in_xla() else _plain_check(value, message)
 
     return _build(label, tensor, check)
@@ -84,18 +84,19 @@ def _label(tensor: tf.Tensor, message: Any, name: str | None) -> str:
     return f"{text} ({own})" if own and text else text or own or "tensor"
 
 
-def _describe(label: str, counts: Any) -> str:
-    found = ", ".join(f"{n} {kind}" for n, kind in zip(counts, _KINDS, strict=True) if n)
-    return f"{printable(label)}: the tensor has {found}"
+def _in_guarded_step() -> bool:
+    step = _steps.local.step
+    watched = _replay.local.replay is not None or (step is not None and step.watched)
+    return watched or _dispatch.update_expected(eager.current)
 
 
 def _defer_or_raise(check: Check) -> tf.Tensor:
-    found, step, replay = current_pass(), _steps.current(), _replay.current()
+    found, replay = current_pass(), _replay.local.replay
     if replay is not None:
         replay.note_failed_check(check.tensor)
     elif any(check.tensor is each for each in tf.nest.flatten(found.reported)):
         pass  # the guard has just dealt with this very value
-    elif (step is not None and step.watched) or _dispatch.update_expected(found):
+    elif _in_guarded_step():
         found.checks.append(check)
     else:
         assert check.error is not None
@@ -106,37 +107,69 @@ def _defer_or_raise(check: Check) -> tf.Tensor:
 def _build(label: str, tensor: tf.Tensor, check: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
     """The check, with a switch by which an update that is built later can take it over."""
     found = current_pass()
+    in_session = not tf.compat.v1.executing_eagerly_outside_functions()
+    if not in_session and _called_by_training_step():
+        _Alarm(label).count(tensor)  # the update cannot reach into this function
+        return tf.identity(tensor)
     with tf.name_scope("nanguard"):
         armed = tf.compat.v1.placeholder_with_default(True, ())
-        in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         if in_session and not _ancestry.at_top_level(armed):
             return check(tensor)  # nothing can be fed here
-        found.checks.append(Check(label, tensor, armed=armed))
+        counts = reductions.counts(tensor) if in_session else None
+        found.checks.append(Check(label, tensor, armed=armed, counts=counts))
         if found.reported is not None and in_reach(found.reported):
             armed &= ~found.reported  # it follows an update, which has answered for a bad step
         checked = check(tf.where(armed, tensor, tf.zeros((), tensor.dtype)))
         return tf.where(armed, checked, tensor)
 
 
-def _complain(label: str, counts: tf.Tensor) -> Any:
+def _called_by_training_step() -> bool:
+    """Whether the tape that is open was opened outside the function or branch being traced."""
+    if not _dispatch.protected or _internals.exporting():
+        return False
+    here = tf.compat.v1.get_default_graph()
+    notes = filter(None, map(notes_of, _internals.enclosing_functions()))
+    passes = [found for each in notes for found in each.passes.values() if found.origin]
+    if passes:
+        return passes[0].graph is not here
+    return bool(eager.current.tapes) and _dispatch.update_expected(eager.current)
+
+
+def _complain(label: str, tensor: tf.Tensor) -> Any:
     if _internals.in_xla() and tf.compat.v1.executing_eagerly_outside_functions():
-        _listeners.install()
-        alarm = _Alarm(label)
-        current_notes().alarms[alarm] = None
-        return alarm.counts.assign_add(tf.cast(counts, tf.int64), read_value=False)
-    heading = f"{label}: the tensor's counts of {', '.join(_KINDS)} are"
+        return _Alarm(label).count(tensor)  # XLA drops every operation that could raise
+    counts = reductions.counts(tensor)
+    heading = f"{label}: the tensor's counts of {', '.join(KINDS)} are"
     return tf.debugging.Assert(tf.reduce_all(tf.equal(counts, 0)), [heading, counts])
 
 
 class _Alarm:
-    """XLA drops every operation that could raise. So the graph counts, and the host raises."""
+    """A check that the graph only counts for. The host answers when the call has returned."""
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self.counts = _internals.private_variable(np.zeros(3, np.int64), "check")
+        self._counts = _internals.private_variable(np.zeros(3, np.int64), "check")
+        _calls.install()
+        note(Notes(alarms={self: None}))
 
-    def raise_if_set(self) -> None:
-        counts = self.counts.numpy()
-        if counts.any():
-            self.counts.assign(np.zeros_like(counts))
-            raise CheckFailed(_describe(self._label, counts))
+    def count(self, tensor: tf.Tensor) -> Any:
+        counts = tf.cast(reductions.counts(tensor), tf.int64)
+        return self._counts.assign_add(counts, read_value=False)
+
+    def answer(self, step_was_bad: bool) -> None:
+        counts = self._counts.numpy()
+        if not counts.any():
+            return
+        self._counts.assign(np.zeros_like(counts))
+        if not step_was_bad:
+            alike = tf.repeat([np.nan, np.inf, -np.inf], counts)
+            _defer_or_raise(Check(self._label, alike, CheckFailed(self._label, counts)))
+
+
+@atexit.register
+def _report_unanswered_checks() -> None:
+    for check in eager.current.checks:
+        logging.getLogger("nanguard").error(
+            "nanguard: a check failed, and the update that was to answer for it never came: %s",
+            CheckFailed(check.name, measure(check.tensor)[:3]),
+        )

@@ -89,7 +89,8 @@ def _clip_values(
             norm = tf.square(tf.cast(root, tf.float64))
         return [*(_shrink(each, excess) for each in values), norm]
 
-    return tf.cond(tf.math.is_finite(plain), ordinary, careful)
+    with tf.name_scope("nanguard"):
+        return tf.cond(tf.math.is_finite(plain), ordinary, careful)
 
 
 def _shrink(values: tf.Tensor, root: tf.Tensor) -> tf.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _eager_update, _graph_update, _steps, _tracing
 from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._graph_update import Outcome
-from nanguard.backends.tensorflow._internals import in_xla, set_default
-from nanguard.backends.tensorflow._passes import Pass, current_notes, current_pass
+from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
+from nanguard.backends.tensorflow._passes import Notes, Pass, current_pass, note
 from nanguard.backends.tensorflow._update import Suspects, Update, take_suspects
 from nanguard.backends.tensorflow._variables import key
 
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 @dataclass
 class Protection:
     guard: Guard
-    model: Any = None
+    # Weakly, since a compiled model holds its optimizer, which is this object's key.
+    model: Callable[[], Any] = lambda: None
     # One for each set of variables: a `compat.v1` optimizer can serve several.
     gates: dict[Hashable, Gate] = field(default_factory=dict)
     _threads: set[int] = field(default_factory=set)
@@ -44,10 +45,11 @@ class Protection:
         return _caller() in self._threads
 
     def add_gate(self, name: Hashable, weights: Sequence[Any], state: Sequence[Any]) -> Gate:
-        own = set(map(key, weights))
-        everything = getattr(self.model, "weights", None) or getattr(self.model, "variables", ())
+        own, model = set(map(key, weights)), self.model()
+        everything = getattr(model, "weights", None) or getattr(model, "variables", ())
         rest = [each for each in everything if key(each) not in own and not each.trainable]
         self.gates[name] = Gate(self.guard, weights, state, rest)
+        self.guard._gates.add(self.gates[name])
         return self.gates[name]
 
 
@@ -66,18 +68,16 @@ def update_expected(found: Pass) -> bool:
     """Whether the eager pass that is under way looks like the start of a guarded update."""
     if found.origin is None:
         return False
-    return found.origin in _training_lines or any(
-        not each.gates
-        for optimizer, each in protected.items()
-        if not hasattr(optimizer, "inner_optimizer")
-    )
+    return found.origin in _training_lines or any(not each.gates for each in protected.values())
 
 
 def submit(gate: Gate, update: Update) -> Outcome | None:
     """Runs the update, or builds it into the graph, as the guard's policy allows."""
     found = current_pass()
     if tf.executing_eagerly():
-        _training_lines.add(found.origin)
+        _training_lines.update(
+            each.origin for each in found.backwards if not each.keys.isdisjoint(update.gradients)
+        )
         _tracing.pause(found, update)
     suspects = take_suspects(found, update.gradients, update.loss_scale)
     if not tf.executing_eagerly():
@@ -95,15 +95,13 @@ def submit(gate: Gate, update: Update) -> Outcome | None:
 
 
 def build(gate: Gate, update: Update, suspects: Suspects) -> Outcome:
-    notes = current_notes()
-    notes.gates[gate] = None
-    notes.xla |= in_xla()
+    note(Notes(gates={gate: None}, xla=in_xla(), looped=in_loop()))
     gate.add_buffers(each.written.variable for each in suspects.buffers)
     return _graph_update.build(gate, update, suspects)
 
 
 def _submit_eagerly(gate: Gate, update: Update, suspects: Suspects, found: Pass) -> None:
-    step = _steps.current()
+    step = _steps.local.step
     evidence = _eager_update.examine(gate, update, suspects)
     reading = evidence.reading()
     if step is not None:

@@ -58,6 +58,12 @@ class Gate:
         self._outside = Suspects([])
         self._known_faults: list[Fault] = []
 
+    @property
+    def replay_needs_copies(self) -> bool:
+        """Whether a bad update may run, and change the weights that its replay must see."""
+        policy = self.monitor.policy
+        return policy.replay and policy.action in ("warn", "sanitize")
+
     def updated(self) -> list[Any]:
         """All that an update may write."""
         return [*self.weights, *self._state]
@@ -77,13 +83,14 @@ class Gate:
         self._at_start = self._at_start or now
         return dead_weights(now, self._at_start)
 
-    def prepare(self) -> None:
-        """Call before a graph that holds this gate runs."""
+    def prepare(self, buffers: Sequence[Buffer] = ()) -> None:
+        """Call before a graph that holds this gate runs, with any buffers already written."""
         assert self.journal is not None
         if self.store is EAGER:
             self._outside = take_outside(eager.current, self.places)
         outside = self._outside
-        faults = [*self.check_up(outside.buffers), *buffer_faults(outside), *check_faults(outside)]
+        faults = self.check_up(buffers or outside.buffers)
+        faults += buffer_faults(outside) + check_faults(outside)
         self._known_faults = faults
         fatal = any(fault.role in FATAL for fault in faults)
         loss = host_loss(outside)

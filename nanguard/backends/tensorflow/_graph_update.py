@@ -15,6 +15,7 @@ from nanguard.backends.tensorflow import _reductions as reductions
 from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._journal import ARRAY_OPS, OPS, GraphJournal, Inbox
 from nanguard.backends.tensorflow._measure import Figures, Probe
+from nanguard.backends.tensorflow._passes import replica_id
 from nanguard.backends.tensorflow._repair import poison, repair, restore_buffers
 from nanguard.backends.tensorflow._update import (
     COLLAPSE,
@@ -65,8 +66,8 @@ class _Step:
             gate.journal = GraphJournal(gate.monitor, gate.names, self._slots + self._result_slots)
         self._journal = gate.journal
         self._journal.set_site(suspects.site or _internals.user_site())
-        if tf.executing_eagerly():
-            gate.prepare()
+        if tf.executing_eagerly() and replica_id() == 0:
+            gate.prepare(suspects.buffers)
         self._contents, self.inbox = self._journal.load()
 
     def finish_together(self, strategy: Any, figures: Figures, gradients: Any) -> Outcome:
@@ -191,5 +192,4 @@ def _when(condition: tf.Tensor, action: Callable[[], Any]) -> tf.Tensor:
 def _copy(variable: Any) -> tf.Tensor:
     # A v1 reference variable's value changes with it.
     value = variable.read_value()
-    is_resource = hasattr(variable, "handle")
-    return value if is_resource else tf.raw_ops.DeepCopy(x=value)
+    return value if variable.dtype == variable.dtype.base_dtype else tf.raw_ops.DeepCopy(x=value)

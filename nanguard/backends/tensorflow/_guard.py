@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from nanguard.backends._guard import BaseGuard
-from nanguard.backends.tensorflow import _listeners, _replay, _steps, _v1
+from nanguard.backends.tensorflow import _calls, _listeners, _replay, _steps, _v1
 from nanguard.backends.tensorflow._dispatch import Protection, protected
-from nanguard.backends.tensorflow._passes import current_pass, in_reach
+from nanguard.backends.tensorflow._gate import Gate
+from nanguard.backends.tensorflow._passes import current_pass, eager, in_reach
+from nanguard.backends.tensorflow._stash import Call
 from nanguard.core.import_hooks import when_imported
 from nanguard.core.incident import Incident
 from nanguard.core.monitor import Case
@@ -43,6 +46,7 @@ class Guard(BaseGuard):
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         super().__init__(policy, out=out, on_incident=on_incident)
+        self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         _install()
 
     def protect(self, optimizer: Optimizer, model: Any = None) -> Optimizer:
@@ -56,13 +60,12 @@ class Guard(BaseGuard):
                 f"model must be a Keras model or a tf.Module, not {type(model).__name__}"
             )
         core = _core_of(optimizer)
-        known = protected.get(core)
-        if known is not None and known.guard is self:
-            known.model = known.model if model is None else model
-            return optimizer
-        protected[core] = Protection(self, model)
-        if getattr(model, "train_function", None) is not None:
-            model.train_function = None  # `fit` has traced it without this guard
+        if core not in protected or protected[core].guard is not self:
+            protected[core] = Protection(self)
+            if getattr(model, "train_function", None) is not None:
+                model.train_function = None  # `fit` has traced it without this guard
+        if model is not None:
+            protected[core].model = weakref.ref(model)
         return optimizer
 
     def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,7 +76,9 @@ class Guard(BaseGuard):
 
         @tf.autograph.experimental.do_not_convert
         def run_watched(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return _steps.Step(step, args, kwargs, habits()).run(step)
+            result = _steps.Step(Call(step, args, kwargs), habits()).run(step)
+            eager.current.raise_unanswered_check()
+            return result
 
         @functools.wraps(step, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -91,6 +96,15 @@ class Guard(BaseGuard):
         except (TypeError, ValueError) as error:
             raise TypeError(f"observe needs a loss, not {type(loss).__name__}") from error
         return loss
+
+    def _poll(self) -> None:
+        """The hooks have read the journals after each call, unless `tf.data` ran the update."""
+        if _outermost_eager_call():
+            for gate in list(self._gates):
+                if gate.journal is not None and not gate.journal.in_session:
+                    gate.collect()
+            if self._cases:
+                self._settle()
 
     @staticmethod
     def _applied() -> Any:
@@ -110,7 +124,7 @@ def guard_of(optimizer: Any) -> Guard | None:
 
 @tf.autograph.experimental.do_not_convert
 def _outermost_eager_call() -> bool:
-    return tf.executing_eagerly() and _steps.current() is None and _replay.current() is None
+    return tf.executing_eagerly() and _steps.local.step is None and _replay.local.replay is None
 
 
 def _core_of(optimizer: Any) -> Any:
@@ -134,6 +148,7 @@ def _core_of(optimizer: Any) -> Any:
 @functools.cache
 def _install() -> None:
     _listeners.install()
+    _calls.install()
     _v1.install()
     when_imported("keras", _install_for_keras)
 

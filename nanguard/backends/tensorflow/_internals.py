@@ -10,9 +10,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client import session
 from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.distribute import distribute_lib, input_lib
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.ops import (
+    array_ops,
+    control_flow_util,
+    control_flow_v2_func_graphs,
+    resource_variable_ops,
+)
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import tf_stack
 
@@ -33,19 +39,24 @@ VARIABLE_WRITES = [
     for name in ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_nd_update")
     if name in vars(owner)  # TensorFlow itself patches some of them onto the subclass
 ]
-ITERATOR_DRAWS = [
-    (iterator_ops.OwnedIterator, name) for name in ("_next_internal", "get_next_as_optional")
+DRAWS = [
+    (iterator_ops.OwnedIterator, "_next_internal"),
+    (input_lib.DistributedIteratorBase, "get_next"),
 ]
+OPTIONAL_DRAWS = [(owner, "get_next_as_optional") for owner, _ in DRAWS]
+# `assert_all_finite` and the derivative of a check call this, not the public function.
+INNER_CHECK = array_ops.check_numerics
 KERAS_WRITE = "_direct_assign"  # `assign` is also called in stateless scopes, and writes nothing
 # Where `compat.v1` optimizers keep their learning rate; they have no accessor.
 V1_RATES = ("_learning_rate", "_lr")
 
 
-def private_variable(value: Any, name: str) -> tf.Variable:
+def private_variable(value: Any, name: str, any_shape: bool = False) -> tf.Variable:
     """A variable that no strategy mirrors, and that no `tf.function` or collection learns of."""
+    shape = tf.TensorShape(None) if any_shape else None
     with tf.init_scope(), tf.name_scope("nanguard"):
         return resource_variable_ops.ResourceVariable(
-            value, trainable=False, collections=[], name=name
+            value, trainable=False, collections=[], name=name, shape=shape
         )
 
 
@@ -66,6 +77,32 @@ def graphs_in_reach() -> list[tf.Graph]:
     while getattr(graphs[-1], "is_control_flow_graph", False):
         graphs.append(graphs[-1].outer_graph)
     return graphs
+
+
+def enclosing_graphs() -> list[tf.Graph]:
+    """The graph being built and all around it, out to one that is no function's."""
+    graphs = [tf.compat.v1.get_default_graph()]
+    while graphs[-1].building_function and getattr(graphs[-1], "outer_graph", None) is not None:
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
+
+
+def enclosing_functions() -> list[tf.Graph]:
+    return [graph for graph in enclosing_graphs() if graph.building_function]
+
+
+def in_loop() -> bool:
+    """Whether a loop's body is being traced. AutoGraph makes that over a dataset a function."""
+    return any(
+        isinstance(graph, control_flow_v2_func_graphs.WhileBodyFuncGraph)
+        or graph.name.startswith(("Dataset_", "scan_"))
+        for graph in enclosing_functions()
+    )
+
+
+def lone_replica() -> contextlib.AbstractContextManager[Any]:
+    """Makes this thread the only replica, even inside the strategy's scope."""
+    return distribute_lib.ReplicaContext(distribute_lib._get_default_strategy(), 0)
 
 
 def in_xla() -> bool:
@@ -124,5 +161,5 @@ def keras_rate(optimizer: Any, rate: Any) -> contextlib.AbstractContextManager[N
 @contextlib.contextmanager
 def spare_seeds() -> Iterator[None]:
     """After `set_seed`, eager random ops take their seeds from one sequence: leave it alone."""
-    with replaced(context.context(), "_rng", random.Random(0)):
+    with replaced(context.context(), "_rng", random.Random("spare")):
         yield

@@ -43,6 +43,7 @@ class Inbox(NamedTuple):
 
 class GraphJournal:
     def __init__(self, monitor: Monitor, gradients: Sequence[str], others: Sequence[Slot]) -> None:
+        self.in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         known = list(dict.fromkeys(others))
         self._others = known + [_SPARE] * _SPARE_SLOTS
         self._places = {slot: place for place, slot in enumerate(known)}
@@ -77,7 +78,7 @@ class GraphJournal:
         def blank() -> list[tf.Tensor]:
             return [tf.constant(each) for each in self._blank]
 
-        if tf.compat.v1.executing_eagerly_outside_functions():
+        if not self.in_session:
             values = read()
         else:  # a v1 graph may be exported, and run where no hook initialises the variables
             ready = tf.reduce_all([variable.is_initialized() for variable in self._variables[:4]])
@@ -89,6 +90,10 @@ class GraphJournal:
             Journal(tf.cast(counters, tf.int32), state, steps, tf.cast(incidents, tf.int32)),
             Inbox(has_loss > 0.0, loss, faulty > 0.0, fatal > 0.0),
         )
+
+    def counters(self) -> tf.Tensor:
+        """Steps and incidents so far."""
+        return self._variables[0].read_value()
 
     def _ensure_inbox(self) -> tf.Tensor:
         inbox = self._variables[4]

@@ -53,7 +53,7 @@ def _on_scale_loss(original: Any, optimizer: Any, loss: Any) -> Any:
 
 
 def _on_apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
-    protection, replay = protected.get(core_of(optimizer)), _replay.current()
+    protection, replay = protected.get(core_of(optimizer)), _replay.local.replay
     if protection is None and replay is not None:
         return None
     if protection is None or protection.busy() or _internals.exporting():

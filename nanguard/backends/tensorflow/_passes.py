@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._internals import graphs_in_reach
+from nanguard.backends.tensorflow._internals import enclosing_functions, graphs_in_reach
 from nanguard.backends.tensorflow._variables import key
 from nanguard.backends.tensorflow._writes import Kind, Written
 from nanguard.core.sites import Site
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nanguard.backends.tensorflow._gate import Gate
     from nanguard.backends.tensorflow._recorder import Recorder
     from nanguard.backends.tensorflow._session_graph import Station
+    from nanguard.backends.tensorflow._stash import Call, Excerpt, Stash
 
 # Eagerly, what no update takes must not pile up.
 _MOST_WAITING = 8
@@ -31,6 +32,7 @@ class Backward:
     keys: frozenset[int]  # of the variables
     gradients: dict[int, Any]  # emptied when a later pass differentiates the same variables
     sample: weakref.ref[Any]  # one gradient, by which an update can still be recognised
+    origin: Any  # the line of its tape
 
 
 class Clip(NamedTuple):
@@ -49,6 +51,7 @@ class Check(NamedTuple):
     tensor: Any
     error: Exception | None = None  # eagerly: to raise, if no update answers for it
     armed: Any = None  # in a graph: while this is true, a failure raises
+    counts: Any = None  # in a v1 graph: for the host to raise by, where it has disarmed the check
 
 
 class Buffer(NamedTuple):
@@ -83,6 +86,13 @@ class Pass:
         self.clips.clear()
         self.graph, self.origin, self.reported = graph, origin, None
 
+    def raise_unanswered_check(self) -> None:
+        """For a check that failed in what seemed a training step, if no gradient has followed."""
+        if self.checks and not self.backwards:
+            error, self.checks, self.origin = self.checks[0].error, [], None
+            assert error is not None
+            raise error
+
     def note_backward(self, losses: Sequence[Any], sources: Sequence[Any], found: Any) -> None:
         gradients = {
             key(source): gradient
@@ -96,7 +106,9 @@ class Pass:
                 if not earlier.keys.isdisjoint(gradients):
                     earlier.gradients = {}
         sample = weakref.ref(next(iter(gradients.values())))
-        self.backwards.append(Backward(losses, frozenset(gradients), gradients, sample))
+        self.backwards.append(
+            Backward(losses, frozenset(gradients), gradients, sample, self.origin)
+        )
 
     def note_write(self, written: Written) -> None:
         """Keeps a buffer's value from before the forward pass. Call before the write."""
@@ -116,13 +128,21 @@ class Notes:
     written: dict[int, Written] = field(default_factory=dict)
     alarms: dict[Any, None] = field(default_factory=dict)  # checks that cannot raise by themselves
     stations: list[Station] = field(default_factory=list)  # of a v1 graph
+    excerpts: dict[Excerpt, None] = field(default_factory=dict)
     xla: bool = False
+    looped: bool = False  # whether an update is written out in a loop
+    # These are the graph's own, and not its callers'.
+    draws: list[Stash] = field(default_factory=list)
+    drawing: bool = False
+    calling: Call | None = None
 
     def include(self, callee: Notes) -> None:
         self.gates.update(callee.gates)
         self.written.update(callee.written)
         self.alarms.update(callee.alarms)
+        self.excerpts.update(callee.excerpts)
         self.xla |= callee.xla
+        self.looped |= callee.looped
 
 
 class _Eager(threading.local):
@@ -145,7 +165,16 @@ def notes_of(graph: tf.Graph) -> Notes | None:
 
 def current_notes() -> Notes:
     """Those of the graph that is being built."""
-    graph = graphs_in_reach()[-1]
+    return notes_for(graphs_in_reach()[-1])
+
+
+def note(news: Notes) -> None:
+    """Tells every function that is being traced: a dataset's loop calls its body unseen."""
+    for graph in enclosing_functions():
+        notes_for(graph).include(news)
+
+
+def notes_for(graph: tf.Graph) -> Notes:
     if notes_of(graph) is None:
         setattr(graph, _ATTRIBUTE, Notes())
     return getattr(graph, _ATTRIBUTE)
@@ -154,10 +183,10 @@ def current_notes() -> Notes:
 def current_pass() -> Pass:
     if tf.executing_eagerly():
         return eager.current
-    return current_notes().passes.setdefault(_replica(), Pass())
+    return current_notes().passes.setdefault(replica_id(), Pass())
 
 
-def _replica() -> int:
+def replica_id() -> int:
     context = tf.distribute.get_replica_context()
     if context is None or not tf.distribute.has_strategy():
         return 0

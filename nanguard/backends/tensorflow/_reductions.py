@@ -50,8 +50,11 @@ def finite_norms(tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tuple[tf.Tens
     """
     shrink = tf.constant(_SHRINK[dtype], dtype)
     wide = [tf.cast(real(each), dtype) for each in tensors]
-    finite = [tf.where(tf.math.is_finite(each), each, tf.zeros((), dtype)) for each in wide]
-    plain, small = squares(finite, dtype), squares([each * shrink for each in finite], dtype)
+    masks, zero = [tf.math.is_finite(each) for each in wide], tf.zeros((), dtype)
+    plain = squares([tf.where(m, each, zero) for m, each in zip(masks, wide, strict=True)], dtype)
+    # The choice comes after the product, or XLA would square first and shrink afterwards.
+    shrunk = [tf.where(m, each * shrink, zero) for m, each in zip(masks, wide, strict=True)]
+    small = squares(shrunk, dtype)
     norms = tf.where(tf.math.is_finite(plain), tf.sqrt(plain), tf.sqrt(small) / shrink)
     joint = tf.reduce_sum(plain)
     huge = tf.sqrt(tf.sqrt(tf.reduce_sum(small))) / tf.sqrt(shrink)

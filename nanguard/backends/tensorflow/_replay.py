@@ -4,62 +4,80 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _internals, _tracing
 from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._hooks import around, replaced
 from nanguard.backends.tensorflow._passes import eager, new_eager_pass
+from nanguard.backends.tensorflow._stash import Call
 from nanguard.backends.tensorflow._update import Suspects, Update
 from nanguard.core.evidence import Role
 from nanguard.diagnosis.replay import RandomState, ReplayEnd, rehearsal
 from nanguard.diagnosis.trace import Trace
+from nanguard.reporting.reporter import Batch
 
 LATER_WEIGHTS = "which saw weights that the same call had updated"
 
-_local = threading.local()
+
+class _Local(threading.local):
+    replay: Replay | None = None
+
+
+local = _Local()
 
 
 class Plan(NamedTuple):
-    call: Callable[[], Any]
+    call: Call
+    draws: Sequence[Any]  # what its iterators gave it
     gates: Sequence[Gate]  # all that the step updates
     gate: Gate  # whose update was bad
     earlier: int  # how many of its updates came before that one, in the same call
     start: Sequence[tuple[Any, Any]]  # variables, and their values when the step began
     random: RandomState | None
     replica: int
-    inexact: str | None
+    xla: bool
+    exact: bool
 
+    @property
+    def batch(self) -> Batch:
+        args, kwargs = (tuple(self.draws), {}) if self.draws else self.call[1:]
+        return of_replica(args, self.replica), of_replica(kwargs, self.replica)
 
-def current() -> Replay | None:
-    return getattr(_local, "replay", None)
-
-
-def replay(plan: Plan) -> Trace | None:
-    return Replay(plan).run()
+    def replay(self) -> Trace | None:
+        return Replay(self).run()
 
 
 class Replay:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._recorder = _tracing.new_recorder(plan.gates, plan.gate.guard._shield)
+        self._recorder = _tracing.new_recorder(plan.gates, plan.gate.guard._shield, plan.xla)
+        self._draws = list(plan.draws)
         self._updates_left = plan.earlier
         self._saved: dict[int, tuple[Any, Any]] = {}
-        self._reached = False
 
     def run(self) -> Trace | None:
-        with rehearsal(self._plan.random), self._sandbox():
-            for variable, value in self._plan.start:
+        from nanguard.backends.tensorflow._recorder import by_name
+
+        plan = self._plan
+        function, args, kwargs = plan.call
+        if isinstance(function, _internals.FUNCTION_CALL[0]):
+            args, kwargs = as_traced(function, args, kwargs)
+        with rehearsal(plan.random), self._sandbox():
+            for variable, value in plan.start:
                 variable.assign(value)
+            named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)
+            self._recorder.inputs(of_replica(named, plan.replica))
             with self._recorder:
-                self._plan.call()
-        if not self._reached:
+                function(*args, **kwargs)
+        if self._updates_left >= 0:
             return None
         trace = self._recorder.trace
-        trace.inexact = trace.inexact or self._plan.inexact or doubt_about_draws(trace)
+        trace.inexact = trace.inexact or (None if plan.exact else LATER_WEIGHTS)
         return trace
 
     def note_write(self, variable: Any) -> None:
@@ -70,11 +88,9 @@ class Replay:
     def note_failed_check(self, tensor: Any) -> None:
         self._recorder.target(Role.CHECK, tensor)
 
-    def note_update(self, gate: Gate | None, update: Update) -> None:
+    def note_update(self, gate: Gate, update: Update) -> None:
         """Stands in for every optimizer's update, and ends the replay at the bad one."""
-        if gate is not self._plan.gate:
-            return
-        self._updates_left -= 1
+        self._updates_left -= gate is self._plan.gate
         if self._updates_left < 0:
             found = eager.current
             if found.observed is not None:
@@ -82,8 +98,13 @@ class Replay:
             _tracing.mark_update(self._recorder, update)
             buffers = Suspects([], buffers=list(found.buffers.values())).judged_buffers
             _tracing.mark_buffers(self._recorder, buffers)
-            self._reached = True
             raise ReplayEnd
+
+    def draw(self) -> Any:
+        """Stands in for an iterator, whose next batch belongs to the run."""
+        if not self._draws:
+            raise ReplayEnd
+        return self._draws.pop(0)
 
     @contextlib.contextmanager
     def _sandbox(self) -> Iterator[None]:
@@ -92,44 +113,54 @@ class Replay:
             stack.callback(setattr, eager, "current", eager.current)
             stack.enter_context(_internals.spare_seeds())
             stack.enter_context(tf.summary.record_if(False))
-            for owner, name in _internals.ITERATOR_DRAWS:
-                stack.enter_context(replaced(owner, name, around(getattr(owner, name), _on_draw)))
             for owner in (tf.distribute.Strategy, tf.compat.v1.distribute.Strategy):
-                stack.enter_context(replaced(owner, "run", around(owner.run, _on_strategy_run)))
-            _local.replay, eager.current = self, new_eager_pass()
+                stack.enter_context(replaced(owner, "run", around(owner.run, self._run_replica)))
+            local.replay, eager.current = self, new_eager_pass()
             yield
 
     def _put_back(self) -> None:
-        _local.replay = None
+        local.replay = None
         for variable, value in self._saved.values():
             variable.assign(value)
 
-
-def doubt_about_draws(trace: Trace) -> str | None:
-    """Keras's seeds and `tf.random.Generator` are rewound. Stateful random ops cannot be."""
-    names = (each.name.lower() for each in trace.records if each.op == "constant")
-    stateful = any("random" in name and "stateless" not in name for name in names)
-    return "which may have drawn other random numbers" if stateful else None
-
-
-def _on_draw(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if current() is not None:  # it would take a batch away from the run
-        raise ReplayEnd
-    return original(*args, **kwargs)
+    def _run_replica(
+        self, original: Any, strategy: Any, fn: Any, args: Any = (), kwargs: Any = None, **rest: Any
+    ) -> Any:
+        """Runs only the replica at fault, and in this thread, where the recorder listens."""
+        if local.replay is not self:
+            return original(strategy, fn, args, kwargs, **rest)
+        args, kwargs = of_replica((args, kwargs or {}), self._plan.replica)
+        with _internals.lone_replica():
+            return fn(*args, **kwargs)
 
 
-def _on_strategy_run(
-    original: Any, strategy: Any, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None
-) -> Any:
-    """Runs only the replica at fault, in this thread, where the recorder listens."""
-    active = current()
-    if active is None:
-        return original(strategy, fn, args, kwargs, options)
+def of_replica(structure: Any, replica: int) -> Any:
+    def select(value: Any) -> Any:
+        spread = isinstance(value, tf.distribute.DistributedValues)
+        return value.values[replica] if spread and not isinstance(value, tf.Variable) else value
 
-    def local(value: Any) -> Any:
-        if isinstance(value, tf.distribute.DistributedValues) and not hasattr(value, "assign"):
-            return strategy.experimental_local_results(value)[active._plan.replica]
-        return value
+    if not any(isinstance(each, tf.distribute.DistributedValues) for each in _leaves(structure)):
+        return structure
+    return tf.nest.map_structure(select, structure)
 
-    args, kwargs = tf.nest.map_structure(local, (args, kwargs or {}))
-    return fn(*args, **kwargs)
+
+def _leaves(structure: Any) -> list[Any]:
+    try:
+        return tf.nest.flatten(structure)
+    except TypeError:  # a dict whose keys cannot be sorted
+        return []
+
+
+def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments as tracing converts them, which a function that is run eagerly does not."""
+
+    def convert(value: Any, spec: Any = None) -> Any:
+        if isinstance(spec, tf.TensorSpec):
+            return tf.convert_to_tensor(value, spec.dtype)
+        if tf.nest.is_nested(value):
+            return tf.nest.map_structure(convert, value)
+        return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
+
+    signature = function.input_signature or ()
+    specs = signature if len(signature) == len(args) else [None] * len(args)
+    return tuple(map(convert, args, specs)), convert(kwargs)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _ancestry as ancestry
 from nanguard.backends.tensorflow import _dispatch, _internals
 from nanguard.backends.tensorflow._gate import Gate
-from nanguard.backends.tensorflow._passes import Check, Pass, current_notes, current_pass
+from nanguard.backends.tensorflow._passes import Check, Pass, current_pass, notes_for
 from nanguard.backends.tensorflow._reductions import values_of
 from nanguard.backends.tensorflow._update import Suspects, Update, take_suspects, total
 from nanguard.backends.tensorflow._variables import is_inexact
@@ -31,16 +31,12 @@ class Station:
     gate: Gate
     marker: tf.Operation  # runs whenever the update does
     targets: list[tuple[Role, Any]]  # for a trace
-    judged: Collection[tf.Operation]  # whose non-finite results make the step bad
     accumulators: Collection[tf.Operation]
     loss: Any
     loss_only: Collection[tf.Operation]  # placeholders that the update itself does not need
     replayable: bool
     drawn: Sequence[tf.Tensor]  # batches and random numbers that the graph draws for itself
     draws: Sequence[tf.Tensor]  # their values in a bad step, and nothing in a good one
-
-    def answers_for(self, check: Check) -> bool:
-        return check.tensor.op in self.judged
 
     def feed_for(self, feed: dict[Any, Any]) -> dict[Any, Any]:
         """Keeps the guard from asking for a placeholder that the user has had no need to feed."""
@@ -49,6 +45,17 @@ class Station:
         fed = {each if isinstance(each, str) else getattr(each, "name", None) for each in feed}
         missing = any(op.outputs[0].name not in fed for op in self.loss_only)
         return {self.loss: 0.0} if missing else {}
+
+
+def on_add_checks(original: Any) -> Any:
+    """`add_check_numerics_ops` refuses a graph with branches, and the guard has added some."""
+    graph = tf.compat.v1.get_default_graph()
+    users = [op for op in graph.get_operations() if "nanguard" not in op.name]
+    graph.get_operations = lambda: users
+    try:
+        return original()
+    finally:
+        del graph.get_operations
 
 
 def build(gate: Gate, update: Update) -> list[Any]:
@@ -67,20 +74,18 @@ def build(gate: Gate, update: Update) -> list[Any]:
         drawn = [each for op in stateful if ancestry.at_top_level(op) for each in op.outputs]
         draws = _on_incident(outcome.bad, drawn) if top_level and drawn else []
     loss_ops = ancestry.ancestors([] if suspects.loss is None else [suspects.loss])
-    targets = _targets(update, suspects)
     station = Station(
         gate,
         _outermost(done[0]),
-        targets,
-        {*(each.op for role, each in targets if tf.is_tensor(each)), *_losses(suspects)},
+        _targets(update, suspects),
         ancestry.ancestors(gradients, control=False) - loss_ops,
         suspects.loss,
-        list(filter(ancestry.is_placeholder, loss_ops - upstream)),
+        [op for op in loss_ops - upstream if top_level and ancestry.is_placeholder(op)],
         top_level and all(map(ancestry.at_top_level, filter(ancestry.draws_data, stateful))),
         drawn if draws else [],
         draws,
     )
-    current_notes().stations.append(station)
+    notes_for(_internals.enclosing_graphs()[-1]).stations.append(station)
     return done
 
 
@@ -150,28 +155,18 @@ def _targets(update: Update, suspects: Suspects) -> list[tuple[Role, Any]]:
     return [*targets, (Role.RATE, tf.convert_to_tensor(rate))] if tf.is_tensor(rate) else targets
 
 
-def _losses(suspects: Suspects) -> set[tf.Operation]:
-    """The user's own loss, behind the sum and the cast that the guard has put after it."""
-    found, op = set(), None if suspects.loss is None else suspects.loss.op
-    while op is not None and "nanguard" in op.name and op.inputs:
-        op = op.inputs[0].op
-        found.add(op)
-    return found
-
-
 def _on_incident(bad: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     with tf.name_scope("nanguard"):
         return tf.cond(
             bad,
             lambda: [tf.identity(each) for each in tensors],
             lambda: [tf.zeros([0], each.dtype) for each in tensors],
-            strict=True,
         )
 
 
 def _outermost(op: tf.Operation) -> tf.Operation:
     """An operation of the session's graph on which `op`, which may be in a function, depends."""
-    graphs = _internals.graphs_in_reach()
+    graphs = _internals.enclosing_graphs()
     if len(graphs) == 1:
         return op
     with graphs[-1].as_default():

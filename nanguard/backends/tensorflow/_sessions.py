@@ -13,15 +13,14 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow import _ancestry as ancestry
 from nanguard.backends.tensorflow import _replay
-from nanguard.backends.tensorflow._passes import notes_of
-from nanguard.backends.tensorflow._session_graph import Station, build
+from nanguard.backends.tensorflow._errors import CheckFailed
+from nanguard.backends.tensorflow._passes import Check, notes_for, notes_of
+from nanguard.backends.tensorflow._session_graph import Station
 from nanguard.backends.tensorflow._variables import SessionStore, is_inexact
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.monitor import Case
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace
-
-__all__ = ["build", "on_run"]
 
 
 @dataclass
@@ -30,7 +29,7 @@ class _Plan:
 
     stations: list[Station]
     buffers: list[Any] = field(default_factory=list)
-    feed: dict[Any, Any] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
 
 
 @dataclass
@@ -59,17 +58,31 @@ def on_run(
     plan = account.plans[wanted]
     if not plan.stations:
         return original(session, fetches, feed_dict, *args, **kwargs)
-    feed = {**plan.feed, **(feed_dict or {})}
+    feed = {**{check.armed: False for check in plan.checks}, **(feed_dict or {})}
     for station in plan.stations:
         feed.update(station.feed_for(feed))
     run = _Run(session, account.store, plan, feed)
     with account.lock:
         run.prepare()
-    extra = [station.draws for station in plan.stations]
-    result, draws = original(session, (fetches, extra), feed, *args, **kwargs)
+    extra = [each.draws for each in plan.stations], [each.counts for each in plan.checks]
+    result, (draws, counts) = original(session, (fetches, extra), feed, *args, **kwargs)
     with account.lock:
-        run.settle(draws)
+        bad = run.settle(draws)
+    for check, found in zip(plan.checks, counts, strict=True):
+        if found.any() and not bad:
+            raise CheckFailed(check.name, found)
     return result
+
+
+def on_make_callable(
+    original: Any, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+) -> Any:
+    """Without a feed list, TensorFlow's callable goes past `Session.run`."""
+    call = original(session, fetches, feed_list, accept_options)
+    notes = notes_of(session.graph)
+    if feed_list or notes is None or not notes.stations:
+        return call
+    return functools.partial(session.run, fetches)
 
 
 def _elements(graph: tf.Graph, fetches: Any) -> frozenset[tf.Operation]:
@@ -98,9 +111,8 @@ def _make_plan(graph: tf.Graph, wanted: frozenset[Any], stations: Sequence[Stati
     ):
         if each.op in written and each.op not in excluded and is_inexact(each):
             plan.buffers.append(each)
-    for check in notes_of(graph).passes[0].checks:  # type: ignore[union-attr]
-        if any(station.answers_for(check) for station in plan.stations):
-            plan.feed[check.armed] = False
+    checks = (each for found in notes_for(graph).passes.values() for each in found.checks)
+    plan.checks = [each for each in checks if each.armed.op in running]
     return plan
 
 
@@ -111,7 +123,7 @@ class _Run:
         # What a replay must see as it was. A skip leaves the weights alone; other policies do not.
         self._kept = list(plan.buffers)
         for gate in self._gates:
-            if gate.monitor.policy.replay and gate.monitor.policy.action in ("warn", "sanitize"):
+            if gate.replay_needs_copies:
                 self._kept += gate.weights
         self._before: list[Any] = []
 
@@ -122,12 +134,14 @@ class _Run:
             gate.prepare()
         self._before = self._store.read(self._kept)
 
-    def settle(self, draws: Sequence[Any]) -> None:
-        error = None
+    def settle(self, draws: Sequence[Any]) -> bool:
+        """True if a step was bad."""
+        error, bad = None, False
         for station, drawn in zip(self._plan.stations, draws, strict=True):
             gate = station.gate
             cases = gate.collect()
             if cases:
+                bad |= cases[-1].kind != "spike"
                 self._restore_buffers(cases[-1])
             replay = None
             if station.replayable and len(cases) == 1:
@@ -138,6 +152,7 @@ class _Run:
                 error = error or stop
         if error is not None:
             raise error
+        return bad
 
     def _restore_buffers(self, case: Case) -> None:
         buffers = self._plan.buffers

@@ -9,57 +9,61 @@ from typing import Any
 
 from nanguard.backends.tensorflow import _replay
 from nanguard.backends.tensorflow._gate import Gate
-from nanguard.backends.tensorflow._passes import Buffer, eager
+from nanguard.backends.tensorflow._passes import Buffer, Notes, eager
+from nanguard.backends.tensorflow._stash import Call
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.monitor import Case
-from nanguard.diagnosis.replay import Habits, RandomState
+from nanguard.diagnosis.replay import Habits
 
-# A replay runs all the updates' passes that came before the bad one in the same call.
+# A replay also runs the passes of the updates that came before the bad one in the same call.
 _MOST_REPEATED = 8
 
-_local = threading.local()
+
+class _Local(threading.local):
+    step: Step | None = None
 
 
-def current() -> Step | None:
-    return getattr(_local, "step", None)
+local = _Local()
 
 
 class Step:
     """`habits` are those of a watched function; a compiled one's are read only if need be."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        habits: Habits | None = None,
-    ) -> None:
-        self._function, self._args, self._kwargs, self._habits = function, args, kwargs, habits
+    def __init__(self, call: Call, habits: Habits | None = None) -> None:
+        self.call = call
         self.watched = habits is not None
-        self.xla = False
-        self._random: RandomState | None = habits and habits.random_state(args, kwargs)
+        self._habits = habits
+        self._random = habits and habits.random_state(call.args, call.kwargs)
         self._first_steps: dict[Gate, int] = {}
         self._start: dict[int, tuple[Any, Any]] = {}  # variables, and their earlier values
+        self._graphs: list[Notes] = []
 
     @functools.cached_property
     def replayable(self) -> bool:
-        habits = self._habits or Habits(self._function)
-        return not habits.draws_data(self._args, self._kwargs)
+        habits = self._habits or Habits(self.call.function)
+        return not habits.draws_data(self.call.args, self.call.kwargs)
 
-    def run(self, call: Callable[..., Any]) -> Any:
-        _local.step = self
+    def run(self, function: Callable[..., Any]) -> Any:
+        outer, local.step = local.step, self
         try:
-            result = call(*self._args, **self._kwargs)
+            result = function(*self.call.args, **self.call.kwargs)
         finally:
-            _local.step = None
-            reported = self._first_steps and self._settle()
-        if reported:
+            local.step = outer
+            bad = self._first_steps and self._settle()
+        if bad:
             eager.current.reported = result
         return result
 
     def join(self, gate: Gate) -> None:
         """Call before each of the gate's updates."""
         self._first_steps.setdefault(gate, gate.monitor.step)
+
+    def join_graph(self, notes: Notes) -> None:
+        """Call before a graph with guarded updates runs."""
+        self._graphs.append(notes)
+        for gate in notes.gates:
+            self.join(gate)
+            self.remember_start(gate)
 
     def remember(self, variables: Iterable[Any]) -> None:
         """Keeps, for a replay, the values of variables that the step is about to change."""
@@ -69,56 +73,66 @@ class Step:
 
     def remember_start(self, gate: Gate, buffers: Sequence[Buffer] = ()) -> None:
         """A skip puts everything back by itself; under other policies a bad update runs."""
-        policy = gate.monitor.policy
-        if policy.replay and policy.action in ("warn", "sanitize"):
+        if gate.replay_needs_copies:
             for (variable, _, _), before in buffers:
                 self._start.setdefault(id(variable), (variable, before))
             self.remember([*gate.weights, *gate.buffers.values()])
 
     def _settle(self) -> bool:
-        """Case by case, since each has its own replay. True if there were any."""
+        """Case by case, since each has its own replay. True if a step was bad."""
         gates = {gate.monitor: gate for gate in self._first_steps}
         guards = {gate.guard: None for gate in self._first_steps}
         cases = [case for guard in guards for case in guard._take_cases()]
+        excerpts = self._take_excerpts() if cases else {}
         error = None
         for case in cases:
             gate = gates[case.monitor]
-            replay = self._replay_of(gate, case)
-            gate.guard._cases.append(case)
+            plan = self._plan(gate, case, excerpts.get((gate, case.step)))
+            gate.guard._queue(gate.monitor, [case])
             try:
-                gate.guard._settle(replay=replay, batch=replay and (self._args, self._kwargs))
+                if plan is None:
+                    gate.guard._settle()
+                else:
+                    gate.guard._settle(replay=plan.replay, batch=plan.batch)
             except NonFiniteError as stop:
                 error = error or stop
         if error is not None:
             raise error
         return any(case.kind != "spike" for case in cases)
 
-    def _replay_of(self, gate: Gate, case: Case) -> Callable[[], Any] | None:
-        earlier = case.step - self._first_steps[gate]
-        if earlier >= _MOST_REPEATED or not self.replayable:
+    def _take_excerpts(self) -> dict[tuple[Gate, int], Call]:
+        taken = [(each.gate, each.take()) for notes in self._graphs for each in notes.excerpts]
+        return {(gate, kept[0]): kept[1] for gate, kept in taken if kept is not None}
+
+    def _plan(self, gate: Gate, case: Case, excerpt: Call | None) -> _replay.Plan | None:
+        earlier = 0 if excerpt else case.step - self._first_steps[gate]
+        # A watched function may also draw in Python, where nothing can stand in for its source.
+        stashes = [each for notes in self._graphs for each in notes.draws if not self.watched]
+        if earlier >= _MOST_REPEATED or not (excerpt or stashes or self.replayable):
             return None
         updates = sum(each.monitor.step - first for each, first in self._first_steps.items())
-        doubt = _replay.LATER_WEIGHTS if updates > 1 else None
-        plan = _replay.Plan(
-            functools.partial(self._function, *self._args, **self._kwargs),
+        return _replay.Plan(
+            excerpt or self.call,
+            [] if excerpt else [stash.contents() for stash in stashes],
             list(self._first_steps),
             gate,
             earlier,
             list(self._start.values()),
             self._random,
-            case.evidence.origin or 0,
-            "which ran without XLA" if self.xla else doubt,
+            replica=case.evidence.origin or 0,
+            xla=any(notes.xla for notes in self._graphs),
+            exact=updates == 1,
         )
-        return functools.partial(_replay.replay, plan)
 
 
-def after_graph(gates: Sequence[Gate]) -> None:
-    """Reads the journals. Outside any step, settles at once."""
-    step = current()
+def after_graph(gates: Sequence[Gate]) -> bool:
+    """Reads the journals; true if a step was bad. Settles at once where no replay is to come."""
+    step, cases = local.step, []
     for gate in gates:
         if step is not None:
             step.join(gate)
-        gate.collect()
+        cases += gate.collect()
     if step is None or (step.watched and not step.replayable):
         for gate in gates:
             gate.guard._settle()
+    return any(case.kind != "spike" for case in cases)

@@ -25,10 +25,10 @@ _wanted: weakref.WeakKeyDictionary[Gate, int] = weakref.WeakKeyDictionary()
 _shield = Shield()
 
 
-def new_recorder(gates: Sequence[Gate], shield: Shield) -> Recorder:
+def new_recorder(gates: Sequence[Gate], shield: Shield, xla: bool = False) -> Recorder:
     from nanguard.backends.tensorflow._recorder import Recorder
 
-    return Recorder([each for gate in gates for each in gate.named_variables], shield)
+    return Recorder([each for gate in gates for each in gate.named_variables], shield, xla=xla)
 
 
 def asked_for(step: int) -> bool:

@@ -16,7 +16,7 @@ from nanguard.core.decision import FLOAT32_LIMIT
 from nanguard.core.sites import Site
 
 # A dynamic loss scale this low has been halved for steps on end, and is not the cause.
-COLLAPSED_SCALE = 2.0**-10
+COLLAPSED_SCALE = 2.0**-8
 COLLAPSE = "the loss scale has collapsed"
 # Times a gradient below the limit, a smaller rate cannot overflow the weights.
 LARGEST_RATE = FLOAT32_LIMIT / 16

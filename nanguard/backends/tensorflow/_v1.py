@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow import _dispatch, _internals, _replay, _sessions
+from nanguard.backends.tensorflow import _dispatch, _internals, _replay, _session_graph, _sessions
 from nanguard.backends.tensorflow._dispatch import Protection, protected
 from nanguard.backends.tensorflow._gate import Gate
-from nanguard.backends.tensorflow._hooks import hook_method, replaced
+from nanguard.backends.tensorflow._hooks import hook_function, hook_method, replaced
 from nanguard.backends.tensorflow._update import Gradients, Update, as_gradient, needs_verifying
 from nanguard.backends.tensorflow._variables import key
 
@@ -23,6 +23,8 @@ Optimizer = tf.compat.v1.train.Optimizer
 def install() -> None:
     hook_method(Optimizer, "apply_gradients", _on_apply_gradients)
     hook_method(*_internals.SESSION_RUN, _sessions.on_run)
+    hook_method(_internals.SESSION_RUN[0], "make_callable", _sessions.on_make_callable)
+    hook_function(tf.compat.v1.add_check_numerics_ops, _session_graph.on_add_checks)
 
 
 def core_of(optimizer: Any) -> Any:
@@ -40,7 +42,7 @@ def _on_apply_gradients(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    protection, replay = protected.get(optimizer), _replay.current()
+    protection, replay = protected.get(optimizer), _replay.local.replay
     if protection is None and replay is not None:
         return None
     pairs = list(grads_and_vars)
@@ -60,7 +62,7 @@ def _on_apply_gradients(
     if tf.compat.v1.executing_eagerly_outside_functions():
         _dispatch.submit(gate, update)
         return tf.no_op()
-    train_op = tf.group(_sessions.build(gate, update), name=name or optimizer.get_name())
+    train_op = tf.group(_session_graph.build(gate, update), name=name or optimizer.get_name())
     tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.TRAIN_OP)[:] = [*recorded, train_op]
     return train_op
 
