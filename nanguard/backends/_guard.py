@@ -133,6 +133,11 @@ class BaseGuard(ABC):
         self._monitors[monitor] = run
         return monitor
 
+    def _drop_monitor(self, monitor: Monitor) -> None:
+        """For an optimizer that is gone."""
+        if monitor in self._monitors:
+            self._reporter.end_run(self._monitors.pop(monitor))
+
     def _conclude(self, monitor: Monitor, evidence: Evidence, ruling: Ruling) -> None:
         """Counts an eager step. Its incident, if any, waits for `_settle`."""
         case = monitor.commit(evidence, ruling)

@@ -75,9 +75,7 @@ def decide(ops: Ops, policy: Policy, state: State, reading: Reading) -> tuple[St
 
     streak = where(bad, state.streak + 1.0, where(live, 0.0, state.streak))
     window, recent_bad = _slide(ops, state, bad)
-    too_often = recent_bad > policy.max_bad_fraction * WINDOW + 1e-3
-    exhausted = reading.fatal | (streak >= float(policy.patience)) | too_often
-    on_bad = _answer(ops, policy, reading, exhausted)
+    on_bad = APPLY if bad is False else _answer(ops, policy, reading, streak, recent_bad)
 
     spike, scale, pressure, loss, norm = _watch_levels(ops, policy, state, reading, sound)
     on_sound = where(spike, _SPIKE_ACTIONS[policy.spike], where(halted, SKIP, APPLY))
@@ -93,16 +91,20 @@ def decide(ops: Ops, policy: Policy, state: State, reading: Reading) -> tuple[St
     )
 
 
-def _answer(ops: Ops, policy: Policy, reading: Reading, exhausted: Flag) -> Scalar:
+def _answer(ops: Ops, policy: Policy, reading: Reading, streak: Scalar, recent: Scalar) -> Scalar:
     if policy.action == "warn":
         return WARN
     if policy.action == "raise":
         return HALT
+    too_often = recent > policy.max_bad_fraction * WINDOW + 1e-3
+    exhausted = reading.fatal | (streak >= float(policy.patience)) | too_often
     mild = ops.where(reading.unfixable, SKIP, SANITIZE) if policy.action == "sanitize" else SKIP
     return ops.where(exhausted, HALT, mild)
 
 
 def _slide(ops: Ops, state: State, bad: Flag) -> tuple[tuple[Scalar, ...], Scalar]:
+    if bad is False and isinstance(state.recent_bad, float) and not state.recent_bad:
+        return state.window, 0.0
     entering = carry = ops.where(bad, 1.0, 0.0)
     words = []
     for word in state.window:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from nanguard.core.ops import Flag, Ops, Scalar
 
+# The count stops here, which turns the plain mean into an exponential one with the centre of mass
+# of a 128-step window.
 WARM_UP = 64.0
-# An exponential mean with this rate has the centre of mass of a 128-step window.
-RATE = 1 / 64
 SIGMAS = 6.0
 # Losses and norms have heavy tails, on which six sigmas alone cry wolf. A spike must also stand
 # this many times as far above the mean as the recent peak, and at least double the mean.
@@ -25,27 +25,27 @@ class Level(NamedTuple):
     peak: Scalar = 0.0  # height above the mean
 
 
-def threshold(ops: Ops, level: Level) -> Scalar:
-    margin = ops.maximum(SIGMAS * ops.sqrt(level.variance), PEAKS * level.peak)
-    return level.mean + ops.maximum(margin, abs(level.mean))
-
-
 def is_spike(ops: Ops, level: Level, value: Scalar) -> Flag:
+    gap = value - level.mean
+    doubled = gap > abs(level.mean)
+    if doubled is False:
+        return False
     # A history of exact zeros, as before a layer is unfrozen, has no scale to measure against.
     ready = (level.count >= WARM_UP) & (abs(level.mean) + level.variance > 0.0)
-    return ready & (value > threshold(ops, level))
+    return ready & doubled & (gap > SIGMAS * ops.sqrt(level.variance)) & (gap > PEAKS * level.peak)
 
 
 def learn(ops: Ops, level: Level, value: Scalar, admit: Flag, forget: Flag) -> Level:
     """The level after `value`, which counts only where `admit`. `forget` restarts the warm-up."""
+    count, mean, variance, peak = level
     admit = admit & (abs(value) < LARGEST)
-    rate = ops.where(admit, ops.maximum(1.0 / (level.count + 1.0), RATE), 0.0)
-    gap = ops.where(admit, value - level.mean, 0.0)
+    weight = ops.where(admit, 1.0, 0.0)
+    gap = ops.where(admit, value - mean, 0.0)
+    rate = weight / (count + 1.0)
     keep = ops.where(forget, 0.0, 1.0)
-    rise = ops.where(level.count > 0.0, gap, 0.0)
     return Level(
-        keep * (level.count + ops.where(admit & (level.count < WARM_UP), 1.0, 0.0)),
-        level.mean + rate * gap,
-        (1.0 - rate) * (level.variance + rate * gap * gap),
-        keep * ops.maximum(level.peak * PEAK_DECAY, rise),
+        keep * ops.where(count < WARM_UP, count + weight, count),
+        mean + rate * gap,
+        (1.0 - rate) * (variance + rate * gap * gap),
+        keep * ops.maximum(peak * PEAK_DECAY, gap * (1.0 - rate)),
     )

@@ -16,7 +16,7 @@ from nanguard.core.incident import Diagnosis
 from nanguard.core.sites import is_user_file
 from nanguard.core.tree import arrays
 from nanguard.diagnosis.diagnose import diagnose
-from nanguard.diagnosis.replay import reachable_from
+from nanguard.diagnosis.scope import Scope
 
 _PACKAGES = {
     **dict.fromkeys(("jax", "optax", "flax", "equinox"), "jax"),
@@ -55,7 +55,7 @@ def _clues(fn: Callable[..., Any], arguments: Any) -> Iterator[str]:
         elif inspect.isfunction(each) and each.__code__ not in seen:
             seen.add(each.__code__)
             if is_user_file(each.__code__.co_filename) or hasattr(each, "__wrapped__"):
-                pending += reachable_from(each)
+                pending += Scope(each).values()
 
 
 def _framework_behind(thing: Any) -> str | None:

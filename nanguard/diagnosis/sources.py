@@ -57,12 +57,24 @@ def _elementwise(op: str, output: Value, focus: Mask, bad: list[Value]) -> Sourc
     if op == "where":
         result = output.kinds()
         guilty = [focus & (each == result) for each in kinds]
+        # Libraries end in `where(valid, result, nan)`: the literal is at fault only on its own.
+        computed = [mask for v, mask in zip(bad, guilty, strict=True) if not _is_literal(v)]
+        taken = np.logical_or.reduce(computed) if computed else np.False_
+        guilty = [m & ~taken if _is_literal(v) else m for v, m in zip(bad, guilty, strict=True)]
     else:
         # Where NaN meets Inf, the NaN would have done it alone.
         any_nan = np.logical_or.reduce([each == NAN for each in kinds])
         guilty = [focus & ((each == NAN) | ((each > FINITE) & ~any_nan)) for each in kinds]
     inherited = [(v, _unbroadcast(mask, v.shape)) for v, mask in zip(bad, guilty, strict=True)]
     return Sources(inherited, focus & ~np.logical_or.reduce(guilty))
+
+
+def _is_literal(value: Value) -> bool:
+    record = value.producer
+    while record and record.op in ("cast", "reshape", "move") and len(record.inputs) == 1:
+        value = record.inputs[0]
+        record = value.producer
+    return value.role == "constant" if record is None else record.op == "constant"
 
 
 def _unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,26 +39,28 @@ class Reporter:
         self._shield = shield
         self._rank = rank  # a function: process groups often start after the guard is made
         self._terminal = Terminal()
-        self._histories: list[History] = []
+        self._histories: dict[str, list[History]] = {}  # by run
         self._batches_saved = self._published = 0
 
     def start_run(self) -> tuple[str, StepListener]:
         """The id of one optimizer's run, and what records its steps."""
         run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{os.getpid()}-{next(_serial)}"
-        histories: list[History] = []
+        histories = self._histories[run] = []
 
         def record(step: int, loss: float | None, norm: float | None) -> None:
             try:
                 if len(histories) < len(self._folders):
                     rank = self._rank()
                     histories[:] = [History(f, run, rank, self._framework) for f in self._folders]
-                    self._histories += histories
                 for history in histories:
                     history.add(step, loss, norm)
             except Exception as error:  # not `with shield`, which costs too much on every step
                 self._shield.warn(_WRITING, error)
 
         return run, record
+
+    def end_run(self, run: str) -> None:
+        self._flush(self._histories.pop(run))
 
     def save_batch(self, name: str, batch: Batch) -> str | None:
         if self._batches_saved >= _MOST_BATCHES:
@@ -79,17 +81,17 @@ class Reporter:
         self._published += 1
         # A history writes itself now and then; after each of many incidents it would cost too much.
         if self._published <= _PROMPT_FLUSHES or incident.action == "raise":
-            self._flush()
+            self._flush(itertools.chain(*self._histories.values()))
         if self._on_incident is not None:
             with self._shield("the on_incident callback"):
                 self._on_incident(incident)
 
     def close(self) -> None:
-        self._flush()
+        self._flush(itertools.chain(*self._histories.values()))
         if self._rank() == 0:
             self._terminal.summarise()
 
-    def _flush(self) -> None:
-        for history in self._histories:
+    def _flush(self, histories: Iterable[History]) -> None:
+        for history in histories:
             with self._shield(_WRITING):
                 history.flush()

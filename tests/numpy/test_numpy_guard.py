@@ -99,7 +99,8 @@ def test_a_fault_that_does_not_return_is_called_transient():
 
 def test_an_incident_that_repeats_is_traced_ever_more_rarely():
     weights, guard, calls = np.ones(2), Guard(), []
-    step = guard.protect(lambda x: calls.append(x) or np.log(x).sum(), weights)
+    count = calls.append  # a replay would put the list itself back
+    step = guard.protect(lambda x: count(x) or np.log(x).sum(), weights)
     for index in range(1000):
         step(BAD if index % 10 == 0 else GOOD)
     assert len(guard.incidents) == 100
@@ -239,3 +240,16 @@ def test_an_inf_is_followed_through_nan_to_num():
 def test_a_masked_mean_of_nothing_by_a_dot_product():
     diagnosis = nanguard.explain(lambda x, mask: x @ mask / mask.sum(), GOOD, np.zeros(2))
     assert diagnosis.cause == "empty-reduction"
+
+
+def test_a_replay_puts_back_the_variables_that_the_step_names():
+    weights, guard, losses, steps = {"w": np.ones(2)}, Guard(), [], 0
+
+    def step(x):
+        nonlocal steps
+        steps += 1
+        losses.append(np.log(x * next(iter(weights.values()))).sum())
+        return losses[-1]
+
+    guard.protect(step, weights)(BAD)
+    assert (steps, len(losses), blamed(guard)[0]) == (1, 1, "domain")

@@ -62,7 +62,8 @@ class Guard(BaseGuard):
         return loss
 
     def _wrap(self, step: Callable[..., Any], gate: Gate | None) -> Callable[..., Any]:
-        habits = Habits(step)
+        # Read at the first call, when the names that the step uses are all bound.
+        read_habits = functools.cache(lambda: Habits(step))
 
         @functools.wraps(step)
         def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -70,6 +71,7 @@ class Guard(BaseGuard):
                 return traced(step)(*args, **kwargs)
             if self._call is not None:
                 return self._enter(gate, step, args, kwargs)
+            habits = read_habits()
             state = habits.random_state(args, kwargs)
             call = _Call(step, args, kwargs, state, self._observed is not None)
             return self._run(call, gate, replayable=not habits.draws_data(args, kwargs))
