@@ -87,10 +87,9 @@ def framework_of(node: object) -> str | None:
     return None if jax.tree_util.all_leaves([node]) else "jax"
 
 
-@functools.lru_cache(maxsize=1024)
-def packages_of(kind: type) -> tuple[str, ...]:
+def packages_of(kind: type) -> list[str]:
     """The top-level packages that define a class and its bases, the class's own first."""
-    return tuple(str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    return [str(base.__module__).partition(".")[0] for base in kind.__mro__]
 
 
 @functools.cache

@@ -186,7 +186,8 @@ static void add_carefully(Sums *sums, const char *data, size_t count, int format
 }
 
 void add_contiguous(Sums *sums, const char *data, size_t count, int format) {
-    size_t size = item_size(format), length = count / (STREAMS * LANES) * LANES, gap = length * size;
+    size_t size = item_size(format), length = count / (STREAMS * LANES) * LANES;
+    size_t gap = length * size;
     double smallest_safe = format == FLOAT64 ? 0x1p-450 : 0x1p-45;
     for (size_t done = 0; done < length; done += BLOCK) {
         const char *block = data + done * size;

@@ -123,7 +123,8 @@ int scan_arrays(const Array *arrays, size_t count, int max_threads, Figures *eac
 
     unsigned int callers_mode = swap_float_mode(IEEE_MODE);
     double bytes = 0;
-    for (size_t i = 0; i < count; i++) bytes += (double)arrays[i].count * item_size(arrays[i].format);
+    for (size_t i = 0; i < count; i++)
+        bytes += (double)arrays[i].count * item_size(arrays[i].format);
     if (bytes < BYTES_TO_RELEASE_GIL)
         work(&job);
     else

@@ -82,11 +82,11 @@ def scan_path(framework: Framework, index: int) -> ScanPath:
     return ScanPath(f"cuda:{index}", f"{framework.name} operations")
 
 
-def compile_for(architecture: str, options: dict[str, Any] | None = None) -> Any:
+def compile_for(architecture: str) -> Any:
     """The kernel's object code for an architecture such as "sm_80". This needs no GPU."""
     from cuda.core import Program, ProgramOptions
 
-    settings = ProgramOptions(arch=architecture, define_macro=f"GROUP={GROUP}", **options or {})
+    settings = ProgramOptions(arch=architecture, define_macro=f"GROUP={GROUP}")
     return Program(device.source(), "c++", settings).compile("cubin")
 
 

@@ -67,9 +67,9 @@ class Plan:
 
     def __init__(self, views: Sequence[View], compute_units: int) -> None:
         layouts = [_simplify(view) for view in views]
-        share = sum(layout.count for layout in layouts) // (compute_units * _TASKS_PER_UNIT)
+        share = sum(layout.size for layout in layouts) // (compute_units * _TASKS_PER_UNIT)
         size = min((share // _SMALLEST_TASK + 1) * _SMALLEST_TASK, _LARGEST_TASK)
-        begins = [range(0, max(layout.count, 1), size) for layout in layouts]
+        begins = [range(0, max(layout.size, 1), size) for layout in layouts]
         self.starts = np.cumsum([0, *map(len, begins)])
         self.tasks = int(self.starts[-1])
         self._repeats = np.array([layout.repeats for layout in layouts], np.int64)
@@ -80,7 +80,7 @@ class Plan:
             dims_at = self.tasks * _TASK_FIELDS + len(dims)
             array = (index % SLOTS, layout.offset, view.element, dims_at, len(layout.dims))
             for begin in begins[index]:
-                tasks += (*array, begin, min(begin + size, layout.count))
+                tasks += (*array, begin, min(begin + size, layout.size))
             dims += (number for dim in layout.dims for number in dim)
         self.table = np.array(tasks + dims, np.int64)
 
@@ -101,7 +101,7 @@ class Plan:
 
 class _Layout(NamedTuple):
     offset: int
-    count: int
+    size: int  # elements to read
     repeats: int  # how often broadcasting shows each element
     dims: list[tuple[int, int]]  # sizes and strides in elements, innermost first
 

@@ -31,7 +31,7 @@ def measure(array: np.ndarray, element: formats.Format | None) -> Figures:
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     if array.dtype.itemsize in (1, 2, 4, 8):
         array = array.view(f"u{array.dtype.itemsize}")
-    yield from np.nditer(  # type: ignore[misc]
+    yield from np.nditer(
         array, flags=["external_loop", "buffered", "zerosize_ok"], buffersize=_CHUNK, order="K"
     )
 

@@ -125,7 +125,8 @@ INLINE void add_run(Sums *sums, u64 top_bits, float squares, int exponent) {
     if (top_bits == 0) return;
     sums->top_bits = MAX(sums->top_bits, top_bits);
     u64 bits = BITS_OF(squares);
-    add_squares(sums, integer_part(bits, FLOAT32) << 16, exponent + exponent_part(bits, FLOAT32) - 16);
+    exponent += exponent_part(bits, FLOAT32);
+    add_squares(sums, integer_part(bits, FLOAT32) << 16, exponent - 16);
 }
 
 /* Right for magnitudes that `glance` accepts, and for those too small to matter beside them. */
@@ -134,7 +135,8 @@ INLINE float to_float(u64 magnitude, int format) {
     if (format == FLOAT32) return FLOAT_OF(bits);
     if (format == BFLOAT16) return FLOAT_OF(bits << 16);
     if (format == FLOAT16)
-        return bits < 0x400 ? (float)(int)bits * (1.0f / (1 << 24)) : FLOAT_OF((bits << 13) + (112 << 23));
+        return bits < 0x400 ? (float)(int)bits * (1.0f / (1 << 24))
+                            : FLOAT_OF((bits << 13) + (112 << 23));
     u64 smallest = (u64)(1023 - 127) << 52;
     return FLOAT_OF(magnitude < smallest ? 0u : (u32)((magnitude - smallest) >> 29));
 }
@@ -192,10 +194,12 @@ INLINE void look_carefully(Sums *sums, GLOBAL const char *data, i64 first, int c
     int top_exponent = exponent_part(top, format);
     float squares = 0;
     for (int i = 0; i < count; i++) {
-        u64 magnitude = load(data, strided_index(first + i * GROUP, dims, ndim), format) & (sign - 1);
+        u64 bits = load(data, strided_index(first + i * GROUP, dims, ndim), format);
+        u64 magnitude = bits & (sign - 1);
         int below_top = top_exponent - exponent_part(magnitude, format);
         if (magnitude < inf && below_top < 60) {
-            float value = (float)integer_part(magnitude, format) * FLOAT_OF((u32)(127 - below_top) << 23);
+            float scale = FLOAT_OF((u32)(127 - below_top) << 23);
+            float value = (float)integer_part(magnitude, format) * scale;
             squares += value * value;
         }
     }
@@ -221,7 +225,8 @@ INLINE Sums merged(Sums sums, Sums other) {
     return sums;
 }
 
-KERNEL nanguard_scan(GLOBAL const i64 *table, GLOBAL Result *results, i64 first_task BUFFER_PARAMETERS) {
+KERNEL nanguard_scan(GLOBAL const i64 *table, GLOBAL Result *results,
+                     i64 first_task BUFFER_PARAMETERS) {
     SHARED Sums group[GROUP];
     Task task = ((GLOBAL const Task *)table)[first_task + TASK];
     LOCATE(data, task);

@@ -46,7 +46,7 @@ gate.set_status(cl.command_execution_status.COMPLETE)
 launch("twice", array(np.nan))
 launch("twice", array(3e38))
 launch("ratio", array(0, 0), y=array(1, np.nan))
-launch("root", array(-1))
+launch("root", array(-1), y=cla.to_device(queue, np.int32([-1]).view("f4")))  # over garbage NaN
 launch("entropy", array(0))
 launch("squash", array(1))
 launch("squash", array(100))

@@ -103,6 +103,14 @@ def test_a_tensor_without_data_is_an_error():
             nanguard.scan({"w": tensor})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.int64, torch.bool])
+def test_reading_a_tensor_leaves_its_storage_resizable(dtype, either_cpu_path):
+    tensor = torch.ones(3, dtype=dtype)
+    nanguard.scan(tensor)
+    assert to_numpy(tensor).tolist() == [1, 1, 1]
+    assert tensor.untyped_storage().resizable()
+
+
 def test_inside_functional_transforms():
     found = []
 

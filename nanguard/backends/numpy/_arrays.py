@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
@@ -16,7 +15,7 @@ from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import cpu, figures, formats
 
 # Each is imported on meeting its library's arrays. They offer the same functions.
-DEVICE_MODULES = {
+_DEVICE_MODULES = {
     "pyopencl": "nanguard.backends.numpy._opencl_arrays",
     "cupy": "nanguard.backends.numpy._cupy_arrays",
 }
@@ -25,7 +24,7 @@ DEVICE_MODULES = {
 def is_array(node: Any) -> bool:
     if isinstance(node, np.ndarray | np.generic | float | complex) or _is_sparse(node):
         return True
-    module = _device_module(type(node))
+    module = _device_module(node)
     return module is not None and module.is_array(node)
 
 
@@ -52,7 +51,7 @@ def scan_tensors(names: Sequence[str], tensors: Sequence[Any]) -> ScanResult:
     if found:
         return ScanResult(names, *found)
     values = [_stored_values(each) for each in tensors]
-    modules = [_device_module(type(each)) for each in values]
+    modules = [_device_module(each) for each in values]
     rows = {}
     for module in set(modules):
         own = [each for each, its in zip(values, modules, strict=True) if its is module]
@@ -64,13 +63,13 @@ def measure(array: Any) -> Stats:
     if isinstance(array, float):
         return Stats._make(figures.of_number(float(array)))
     values = _stored_values(array)
-    module = _device_module(type(values))
+    module = _device_module(values)
     return Stats._make(module.scan([values])[0] if module else cpu.measure(values))
 
 
 def to_numpy(array: Any) -> np.ndarray:
     dense = array.toarray() if _is_sparse(array) else array
-    module = _device_module(type(dense))
+    module = _device_module(dense)
     return module.to_numpy(dense) if module else np.asarray(dense)
 
 
@@ -87,7 +86,7 @@ def devices() -> Iterator[Device]:
 
 def duplicate(array: Any) -> Any:
     """A copy on the array's own device, to pass to `overwrite` later."""
-    module = _device_module(type(array))
+    module = _device_module(array)
     return module.duplicate(array) if module else copy.deepcopy(array)
 
 
@@ -95,17 +94,17 @@ def overwrite(array: Any, source: Any) -> None:
     """Put the values of `source`, a `duplicate`, back into `array`, in place."""
     if _is_sparse(array):
         vars(array).update(vars(source.copy()))  # The pattern may have changed with the values.
-    elif module := _device_module(type(array)):
+    elif module := _device_module(array):
         module.overwrite(array, source)
     else:
         array[...] = source
 
 
-@functools.cache
-def _device_module(kind: type) -> ModuleType | None:
-    for package in packages_of(kind):
-        if package in DEVICE_MODULES:
-            return importlib.import_module(DEVICE_MODULES[package])
+def _device_module(array: Any) -> ModuleType | None:
+    if not isinstance(array, np.ndarray | np.generic):
+        for package in packages_of(type(array)):
+            if package in _DEVICE_MODULES:
+                return importlib.import_module(_DEVICE_MODULES[package])
     return None
 
 
@@ -116,7 +115,7 @@ def _is_sparse(node: Any) -> bool:
 
 def _stored_values(array: Any) -> Any:
     """The elements that count, as a dense array on the same device."""
-    if type(array) is np.ndarray or _device_module(type(array)):
+    if type(array) is np.ndarray or _device_module(array):
         return array
     if isinstance(array, np.ma.MaskedArray):
         return array.compressed()

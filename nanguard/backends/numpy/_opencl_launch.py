@@ -14,6 +14,7 @@ from pyopencl.array import Array
 from nanguard.backends.numpy import _opencl_arrays
 from nanguard.backends.numpy._opencl_internals import arguments_of, enqueue_unseen
 from nanguard.core.stats import Stats
+from nanguard.kernels import cpu
 
 _DTYPES = {"half": "f2", "float": "f4", "double": "f8", "cfloat_t": "f4", "cdouble_t": "f8"}
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -80,8 +81,8 @@ class Launch:
 
     def inputs(self) -> dict[int, Stats]:
         """The arrays that the launch left alone. What an output held before may be garbage."""
-        now = _scan(self.arrays)
-        return {index: stats for index, stats in self.before().items() if stats == now[index]}
+        now, spoilt = _scan(self.arrays), self.newly_bad()
+        return {at: was for at, was in self.before().items() if was == now[at] and at not in spoilt}
 
     def newly_bad(self, outputs: dict[int, Array] | None = None) -> dict[int, Stats]:
         """The NaN and Inf that the launch wrote, by argument. A fresh buffer may hold any bits."""
@@ -92,7 +93,7 @@ class Launch:
         fresh = {
             index: _new_faults(self._saved[index], written[index])
             for index, stats in bad.items()
-            if stats != earlier[index]
+            if stats.nan or stats != earlier[index]  # An untouched mask is not worth downloading.
         }
         return {index: stats for index, stats in fresh.items() if not stats.finite}
 
@@ -136,10 +137,10 @@ def _scan(arrays: dict[int, Array]) -> dict[int, Stats]:
 
 
 def _new_faults(before: Array, after: Array) -> Stats:
+    """By bits: a NaN that is written over a garbage NaN is still new."""
     old, new = _opencl_arrays.to_numpy(before), _opencl_arrays.to_numpy(after)
-    with np.errstate(all="ignore"):
-        tests = (np.isnan, np.isposinf, np.isneginf)
-        return Stats(*(int(np.count_nonzero(test(new) & ~test(old))) for test in tests))
+    bits = f"u{new.itemsize}"
+    return Stats._make(cpu.measure(new[new.view(bits) != old.view(bits)]))
 
 
 def _end_of_block(text: str, position: int) -> int:

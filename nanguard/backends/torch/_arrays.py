@@ -12,7 +12,7 @@ import torch
 
 from nanguard.backends.torch._deferred_scan import collect, scan_later
 from nanguard.backends.torch._device_scan import CUDA, PLAIN_TYPES
-from nanguard.backends.torch._values import FORMATS, local
+from nanguard.backends.torch._values import FORMATS, is_on_host, local, numpy_view
 from nanguard.core.frameworks import Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import cpu, cuda
@@ -62,7 +62,8 @@ def to_numpy(array: torch.Tensor) -> np.ndarray:
         tensor = tensor.to(torch.complex64)
     elif tensor.dtype == torch.bfloat16 or (tensor.is_floating_point() and tensor.itemsize == 1):
         tensor = tensor.float()
-    return tensor.numpy(force=True)
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    return numpy_view(tensor) if is_on_host(tensor) else tensor.clone().numpy(force=True)
 
 
 def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:

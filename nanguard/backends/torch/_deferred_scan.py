@@ -21,7 +21,8 @@ class Pending:
     def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
         self._names = names
         self._rows: list[figures.Figures] = [Stats()] * len(tensors)
-        on_host, elsewhere = {}, {}
+        on_host: dict[int, torch.Tensor] = {}
+        elsewhere: dict[int, torch.Tensor] = {}
         for place, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
             values = stored_values(name, tensor)
             if values.numel():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 
 from nanguard.backends.torch._device_scan import CODES, PLAIN_TYPES
@@ -63,8 +64,15 @@ def scan_on_host(values: Sequence[torch.Tensor]) -> Iterable[Figures]:
     found = cpu.scan_in_place(values, PLAIN_TYPES, FORMATS)
     if found:
         return unpack(found[0])
-    views = [each.view(_SAME_SIZE_INTEGER[each.itemsize]).numpy(force=True) for each in values]
+    views = [numpy_view(each.view(_SAME_SIZE_INTEGER[each.itemsize])) for each in values]
     return map(cpu.measure_bits, views, [FORMATS[each.dtype] for each in values])
+
+
+def numpy_view(values: torch.Tensor) -> np.ndarray:
+    """Not `Tensor.numpy`, after which the storage can never be resized, as FSDP must resize it."""
+    if values.dtype == torch.bool:  # DLPack's bool needs NumPy 1.25.
+        return np.from_dlpack(values.view(torch.uint8)).view(bool)
+    return np.from_dlpack(values)
 
 
 def _has_data(tensor: torch.Tensor) -> bool:
