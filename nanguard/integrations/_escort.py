@@ -89,21 +89,12 @@ class Escort:
                 gate = gate_of(inner)
             assert gate is not None
             gates[gate] = inner
+        # A former optimizer's state must not go into checkpoints, for its successor to resume.
         for gate in self._gates.keys() - gates.keys():
-            if gate.guard is self._own:
-                self._retire(gate)
+            self._own._release(self._gates[gate])
         self._gates, self._given, self._model = gates, list(optimizers), model
         self._buffers_at_start = dict(self._scan_buffers().items())
         self.guard._routine = None
-
-    def _retire(self, gate: Gate) -> None:
-        """Its state must not go into checkpoints, from where its successor would resume it."""
-        tracer.dismiss(gate)
-        gate.intake.close()
-        optimizer = self._gates[gate]
-        if gate_of(optimizer) is gate:
-            del vars(optimizer)["_nanguard_gate"]
-        gate.guard._monitors.pop(gate.monitor, None)
 
     def _load(self, state: dict[str, Any]) -> bool:
         with self.guard._shield("resuming from the checkpoint"):

@@ -299,6 +299,32 @@ def test_a_bad_update_is_traced_into_the_optimizer(foreach):
     assert "0 / 0" in found.detail
 
 
+def test_several_steps_lead_back_to_the_one_that_spoiled_the_weights():
+    def train_with(rate, data):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+        for batch in data:
+            optimizer.zero_grad()
+            (weight * batch).sqrt().sum().backward()
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] = rate
+
+    by_gradient = nanguard.explain(train_with, 0.1, [1.0, 0.0, 1.0])
+    by_rate = nanguard.explain(train_with, math.nan, [1.0, 1.0, 1.0])
+
+    assert (by_gradient.op, by_gradient.phase) == ("sqrt", "backward")
+    assert (by_rate.cause, by_rate.source) == ("optimizer", "optimizer.step()")
+
+
+def test_a_value_is_followed_through_a_python_number():
+    batch = torch.tensor([1.0, 0.0, 1.0])
+
+    assert nanguard.explain(lambda x: {"loss": x.log().sum().item()}, batch).op == "log"
+    assert nanguard.explain(lambda x: x * float(x.log().mean()), batch).op == "log"
+    assert nanguard.explain(lambda x: x.log().numpy(), batch).cause == "unknown"
+    assert nanguard.explain(lambda x: x.sum().item(), batch) is None
+
+
 def test_a_compiled_model_is_traced_eagerly_and_compiles_afterwards():
     graphs = []
 

@@ -17,13 +17,13 @@ from nanguard.backends.torch._recorder_tape import Tape
 from nanguard.core.evidence import Role
 from nanguard.core.shield import Shield
 from nanguard.core.tree import arrays, leaves
-from nanguard.diagnosis.replay import reachable_from
+from nanguard.diagnosis.scope import Scope
 from nanguard.diagnosis.trace import Trace
 
 _PART = "the tracer"
 # Between two updates a script may prepare its data or evaluate for hours. The trace then starts
 # afresh: soon while autograd has nothing to differentiate, and otherwise as a last resort.
-_MOST_IDLE_RECORDS, _MOST_RECORDS = 20_000, 500_000
+_MOST_IDLE_RECORDS, _MOST_RECORDS = 20_000, 300_000
 
 
 class Recorder:
@@ -42,6 +42,7 @@ class Recorder:
         self._interceptor = internals.Interceptor(self._intercept)
         self._patches: contextlib.ExitStack | None = None
         self._pauses = 0
+        self._one_call = False
 
     @property
     def trace(self) -> Trace:
@@ -86,6 +87,7 @@ class Recorder:
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Declares the step's arguments before it runs, so that rows are counted in them."""
+        self._one_call = True
         with self._own_work():
             given = {f"argument {index}": each for index, each in enumerate(args)} | kwargs
             named = [pair for pair in arrays(given, strict=False) if torch.is_tensor(pair[1])]
@@ -93,7 +95,15 @@ class Recorder:
             for name, tensor in named:
                 # Weights may be plain arguments too: in a container, or of other sizes.
                 batched = name in given and (not sizes or tensor.shape[:1] in sizes)
-                self._tape.add_input(internals.underlying(tensor), name, surely_data=batched)
+                self._tape.operands.declare(internals.underlying(tensor), name, surely_data=batched)
+
+    def outputs(self, result: Any) -> None:
+        """Marks all that the step has returned as losses."""
+        for _, leaf in leaves(result, strict=False):
+            if isinstance(leaf, torch.Tensor):
+                self.target(Role.LOSS, leaf)
+            else:
+                self._tape.result(leaf)
 
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         """Marks what the tensor holds now as something that has to be finite."""
@@ -142,8 +152,8 @@ class Recorder:
         return gradients
 
     def _bound_memory(self) -> None:
-        tape = self._tape
-        if len(tape.trace.records) > (_MOST_RECORDS if tape.differentiable else _MOST_IDLE_RECORDS):
+        in_step = self._one_call or self._tape.differentiable
+        if len(self.trace.records) > (_MOST_RECORDS if in_step else _MOST_IDLE_RECORDS):
             self._tape = Tape(self._names)
 
 
@@ -164,12 +174,10 @@ def _caller() -> FrameType | None:
 
 
 def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    within_reach = [fn, getattr(fn, "__self__", None), *args, *kwargs.values(), *reachable_from(fn)]
+    within_reach = [fn, getattr(fn, "__self__", None), *args, *kwargs.values(), *Scope(fn).values()]
     recorder = Recorder(each for each in within_reach if isinstance(each, torch.nn.Module))
     recorder.inputs(args, kwargs)
     with recorder:
         result = fn(*args, **kwargs)
-    for _, leaf in leaves(result, strict=False):
-        if isinstance(leaf, torch.Tensor):
-            recorder.target(Role.LOSS, leaf)
+    recorder.outputs(result)
     return recorder.trace

@@ -155,7 +155,7 @@ def _selection(call: Call, outputs: list[torch.Tensor]) -> Record | None:
     """`sort` and `topk` move elements, to places that their second output tells."""
     if call.inputs[0].marks is None or not outputs[1].dim():
         return None
-    axis, indices = call.arguments["dim"], outputs[1].numpy(force=True).copy()
+    axis, indices = call.arguments["dim"], outputs[1].to("cpu", copy=True).numpy()
 
     def remap(arrays: list[np.ndarray | None]) -> list[np.ndarray]:
         return [np.take_along_axis(np.asarray(arrays[0]), indices, axis)]

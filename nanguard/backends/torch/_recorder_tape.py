@@ -13,14 +13,15 @@ import torch
 from nanguard.backends.torch import _recorder_internals as internals
 from nanguard.backends.torch._recorder_call import Call, measurable, operands_in, tensors_in
 from nanguard.backends.torch._recorder_fused import record_steps, updates_statistics
-from nanguard.backends.torch._recorder_memory import Kernel, Memory, through_storage, window_of
+from nanguard.backends.torch._recorder_memory import Kernel, through_storage, window_of
+from nanguard.backends.torch._recorder_operands import Operands
 from nanguard.backends.torch._recorder_ops import DRAWN, Effect, Spec, axes_of, spec_of
 from nanguard.backends.torch._recorder_place import Locator, Names, Place, follows_gradients
 from nanguard.backends.torch._recorder_stack import read_stack
 from nanguard.core.evidence import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis import vocabulary
-from nanguard.diagnosis.trace import Record, Trace, Value
+from nanguard.diagnosis.trace import Finding, Record, Trace, Value
 
 Finish = Callable[[Any], None]
 
@@ -32,12 +33,11 @@ _MOST_INDICES = 2**16
 class Tape:
     def __init__(self, names: Names) -> None:
         self.trace = Trace("torch")
+        self.operands = Operands(self.trace, names)
+        self.locator = Locator(self.trace, names, self.operands.read)
         self.differentiable = False  # whether autograd has been at work
-        self._names = names
-        self._memory = Memory(self.trace, self._new_leaf)
-        self.locator = Locator(self.trace, names, self._read)
-        self._data: set[Value] = set()
-        self._numbers: dict[Any, Value] = {}
+        self._memory = self.operands.memory
+        self._troubled = False  # whether a loss or a gradient has been bad
 
     def begin(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
@@ -45,7 +45,8 @@ class Tape:
         """Call before the operation runs, and give its result to what this returns."""
         spec = spec_of(func)
         if spec.effect is Effect.NONE:
-            return None
+            is_item = spec.key == "local_scalar_dense"
+            return functools.partial(self.operands.extract, args[0]) if is_item else None
         if spec.key == "detach" and internals.receiver(internals.running_node()) is None:
             return None
         stack = read_stack(caller)
@@ -57,6 +58,8 @@ class Tape:
             overwritten = args if func.namespace != "aten" else ()
             return functools.partial(self._arrive, spec, kernel, overwritten)
         arguments = spec.bind(args if internals.schema_of(func) else (args,), kwargs)
+        if place.phase == "update" and not self._troubled and _is_wide(args):
+            return self._begin_plain_update(spec, arguments, place)
         if spec.effect is Effect.VIEW:
             return self._begin_view(func, spec, arguments, place)
         if spec.on_lists:
@@ -66,21 +69,41 @@ class Tape:
             return None
         return functools.partial(self._finish, self._call(func, spec, arguments, place))
 
-    def add_input(self, tensor: torch.Tensor, name: str, *, surely_data: bool) -> None:
-        """Declares an argument of the step, whose first axis is likely the batch."""
-        if not (self._names.of_tensor(tensor) or isinstance(tensor, torch.nn.Parameter)):
-            value = self.trace.leaf(measurable(tensor), "input", name)
-            self._memory.show(tensor, value)
-            if surely_data:
-                self._data.add(value)
-
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         value = self._memory.read(tensor)
         if value.dtype is None:
             return
         if value.stats[:3] != measure(tensor)[:3]:  # written unseen, as through NumPy
             value = self._memory.restart(tensor)
+        self._mark(role, value)
+
+    def result(self, result: Any) -> None:
+        """Marks a result that has left PyTorch, as a Python float or a NumPy array."""
+        value = self.operands.extracted(result)
+        self._mark(Role.LOSS, value or self.trace.record("other", [], [], [result]).outputs[0])
+
+    def _mark(self, role: Role, value: Value) -> None:
+        self._troubled |= value.marks is not None
         self.trace.target(role, value)
+
+    def _begin_plain_update(
+        self, spec: Spec, arguments: dict[str, Any], place: Place
+    ) -> Finish | None:
+        """An optimizer's operations are half of all, so only the weights that they write count."""
+        written = [each for each in _written(spec, arguments) if self._memory.has_seen(each)]
+        earlier = [self._memory.read(each) for each in written]
+
+        def finish(_: Any) -> None:
+            for tensor, before in zip(written, earlier, strict=True):
+                if self._memory.restart(tensor).stats[:3] != before.stats[:3]:
+                    record = self.trace.record(
+                        "other", [], [], [tensor], name=spec.name, phase="update", site=place.site
+                    )
+                    record.finding = Finding("optimizer", f"{spec.name} gives NaN or Inf")
+                    record.outputs[0].learned = self._troubled = True
+                    self._memory.write(tensor, record.outputs[0])
+
+        return finish if written else None
 
     def _call(self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place) -> Call:
         names, operands, inputs = [], [], []
@@ -89,7 +112,7 @@ class Tape:
         for name in spec.reads:
             for operand in operands_in(arguments.get(name)):
                 names.append(name)
-                inputs.append(self._read(operand))
+                inputs.append(self.operands.read(operand))
                 tracked = tracked or getattr(operand, "requires_grad", False)
                 if name in spec.writes and spec.op in vocabulary.ELEMENTWISE:
                     operand = operand.detach().clone() if spec.op in _QUOTED else None
@@ -99,43 +122,12 @@ class Tape:
             place = place._replace(phase="update")  # clipping, or a hand-written update
         return Call(self.trace, func, spec, arguments, place, names, operands, inputs, tracked)
 
-    def _read(self, operand: Any) -> Value:
-        if not isinstance(operand, torch.Tensor):
-            if operand not in self._numbers:
-                number = operand if isinstance(operand, complex) else float(operand)
-                self._numbers[operand] = self.trace.leaf(number, "constant")
-            return self._numbers[operand]
-        value = self._memory.read(operand)
-        if value.learned or not value.dtype or value in self._data or not self._is_weight(operand):
-            return value
-        # How a weight was initialised is no part of the step, even if the trace saw it.
-        return self._memory.restart(operand)
-
-    def _is_weight(self, tensor: torch.Tensor) -> bool:
-        """Beside a model, a plain tensor that asks for its gradient is data, as for a penalty."""
-        if isinstance(tensor, torch.nn.Parameter):
-            return True
-        is_leaf = tensor.requires_grad and not internals.is_view(tensor) and tensor.is_leaf
-        return is_leaf and not (self._names.has_weights and tensor.dim())
-
-    def _new_leaf(self, tensor: torch.Tensor) -> Value:
-        unnamed = "parameter" if self._is_weight(tensor) else "input", ""
-        role, name = self._names.of_tensor(tensor) or unnamed
-        return self.trace.leaf(measurable(tensor), role, name)
-
     def _fetches_data(self, spec: Spec, arguments: dict[str, Any]) -> bool:
-        """Whether this cuts a batch from a data set. The batch is then the leaf, not the set."""
-        tensors = [each for name in spec.reads for each in tensors_in(arguments.get(name))]
+        """Whether this cuts a batch from a data set, as a boolean mask never does."""
+        tensors = tensors_in([arguments.get(name) for name in spec.reads])
         sources = tensors if spec.key == "stack" else tensors[:1]
-        if any(each.dtype is torch.bool for each in tensors[len(sources) :]):
-            return False
-        return not any(
-            each.requires_grad
-            or isinstance(each, torch.nn.Parameter)
-            or self._names.of_tensor(each)
-            or self._memory.has_seen(each)
-            for each in sources
-        )
+        masked = any(each.dtype is torch.bool for each in tensors[len(sources) :])
+        return not masked and all(map(self.operands.is_data_set, sources))
 
     def _begin_view(
         self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place
@@ -145,7 +137,7 @@ class Tape:
             return None
         if spec.key == "detach":
             if place.delivers:
-                self.trace.target(Role.GRADIENT, self._memory.read(source))
+                self._mark(Role.GRADIENT, self._memory.read(source))
             return None
         if self._memory.is_unfinished(source, spec.op == "move") or (
             spec.selects and self._fetches_data(spec, arguments)
@@ -182,7 +174,7 @@ class Tape:
         if spec.op == "normalize" and updates_statistics(call):
             self._record_statistics(call)
         if call.place.delivers and record.outputs:
-            self.trace.target(Role.GRADIENT, record.outputs[0])
+            self._mark(Role.GRADIENT, record.outputs[0])
         self._link(call, record, written)
 
     def _record_statistics(self, call: Call) -> None:
@@ -228,6 +220,11 @@ def _worth_following(call: Call) -> bool:
 
 def _is_copy(value: Value, source: Any, result: torch.Tensor) -> bool:
     return getattr(source, "dtype", None) is result.dtype and value.shape == result.shape
+
+
+def _is_wide(args: tuple[Any, ...]) -> bool:
+    """In 16 bits an update can fail in many ways, which are worth telling apart."""
+    return all(each.itemsize > 2 or each.dtype is torch.bool for each in tensors_in(args))
 
 
 def _written(spec: Spec, arguments: dict[str, Any]) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from nanguard.backends.torch._guard import Guard
 from nanguard.diagnosis.replay import replaying
 from nanguard.integrations._hooks import overridden
-from nanguard.integrations._rerun import Rerun, attributes_kept, ignore, on_this_rank
+from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
 
 
 def run(
@@ -43,7 +43,6 @@ def run(
 def _unnoticed(trainer: Any, module: Any) -> Iterator[None]:
     """Callbacks, loggers and the count of steps do not learn of a replay."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(attributes_kept(module))
         stack.enter_context(overridden(trainer, "callbacks", []))
         for name in ("log", "log_dict"):
             stack.enter_context(overridden(module, name, ignore))

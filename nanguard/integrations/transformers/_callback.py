@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
 from nanguard.backends.torch._guard import Guard
+from nanguard.backends.torch._internals import unrecorded
+from nanguard.backends.torch._scene import keep_attributes
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
 from nanguard.integrations._escort import Escort
 from nanguard.integrations._hooks import hook, overridden
-from nanguard.integrations._rerun import Rerun, attributes_kept, ignore, on_this_rank
+from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
 
 # Not as an `ExportableState`: the Trainer restores one only on request, and by making a new
 # callback, without its `on_incident`.
@@ -102,12 +105,11 @@ def _training_step(
     **kwargs: Any,
 ) -> Any:
     def again(batch: Any) -> None:
-        with (
-            attributes_kept(trainer.model, trainer),
-            overridden(trainer, "log", ignore),
-            on_this_rank(model),
-        ):
-            step(model, batch, *args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            with unrecorded():
+                keep_attributes(trainer, undo)
+            with overridden(trainer, "log", ignore), on_this_rank(model):
+                step(model, batch, *args, **kwargs)
 
     callback.guard._offer(Rerun(again, trainer.compute_loss), (inputs,), {})
     return step(model, inputs, *args, **kwargs)
