@@ -13,7 +13,7 @@ from nanguard.backends.torch._gauge import Measurement, allow_for_scaler
 from nanguard.backends.torch._intake import scalar
 from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of
 from nanguard.backends.torch._tracing import tracer
-from nanguard.core.decision import NONFINITE, SPIKE
+from nanguard.core.decision import NONFINITE, SPIKE, WARN
 from nanguard.core.evidence import Fault, Role
 from nanguard.core.monitor import Ruling
 
@@ -43,23 +43,25 @@ class Attempt:
 
     def admit(self, loss: Any = None) -> bool:
         """Judges the step, and mends it where the policy says so. True if the update may run."""
+        return bool(tracer.unseen(self._admit, loss))
+
+    def _admit(self, loss: Any) -> bool:
         gate = self._gate
-        with tracer.paused():
-            verify = gate.monitor.verification_due()
-            if verify:
-                gate.find_buffers()
-            self.measurement = measurement = self._measure(loss, verify)
-            self._judge()
-            self.judged = True
+        verify = gate.monitor.verification_due()
+        if verify:
+            gate.find_buffers()
+        self.measurement = measurement = self._measure(loss, verify)
+        self._judge()
+        self.judged = True
+        reading, _, verdict = self.ruling
+        if verdict.kind:
+            self._handle_incident(verified=verify)
             reading, _, verdict = self.ruling
-            if verdict.kind:
-                self._handle_incident(verified=verify)
-                reading, _, verdict = self.ruling
-            if not verdict.apply or reading.excused or measurement.overflowed:
-                return False
-            if measurement.doubtful and self._undo is None:
-                self._undo = Snapshot(self.optimizer, gate.parameters)
-            return True
+        if not verdict.apply or reading.excused or measurement.overflowed:
+            return False
+        if measurement.doubtful and self._undo is None:
+            self._undo = Snapshot(self.optimizer, gate.parameters)
+        return True
 
     def prepare_undo(self) -> None:
         with tracer.paused():
@@ -81,8 +83,7 @@ class Attempt:
     def conclude(self) -> None:
         """Verifies the result where that is needed, and brings buffers and scaler in line."""
         if self._undo is not None or self.ruling.verdict.kind or self._gate.buffers:
-            with tracer.paused():
-                self._tidy_up()
+            tracer.unseen(self._tidy_up)
 
     def _tidy_up(self) -> None:
         gate = self._gate
@@ -96,6 +97,11 @@ class Attempt:
             if not verdict.apply:
                 buffers.restore(self._bad_buffers(), whole=True)
             buffers.keep()
+        if verdict.kind == NONFINITE and verdict.action > WARN:
+            # A generator's bad batch also passes through the critic, whose turn is yet to come.
+            others = {each for other in gate.guard._gates for each in other.buffers}
+            for buffers in others.difference(gate.buffers):
+                buffers.restore_if_spoiled()
         if gate.scaler is not None and not (verdict.apply or reading.fatal):
             # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
             for flag in _internals.overflow_flags(gate.scaler, self.optimizer):

@@ -60,7 +60,7 @@ def _protect(optimizer: torch.optim.Optimizer) -> None:
         kind.step._nanguard_auto = True
     guard = _shared_guard()
     while _retired:
-        guard._drop(_retired.pop())
+        guard._drop_monitor(_retired.pop())
     guard._adopt(optimizer, _models_of(optimizer))
     gate = gate_of(optimizer)
     assert gate is not None

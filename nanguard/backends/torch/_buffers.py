@@ -111,6 +111,11 @@ class Buffers:
                 else:
                     _reset(module, tensor)
 
+    def restore_if_spoiled(self) -> None:
+        if faults := self.faults(scan_tensors(*self.current())):
+            self.restore({fault.name for fault in faults}, whole=True)
+            self.keep()
+
     def earlier(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer, with what it held before this step's forward passes."""
         slots = (slot for slot in self._slots() if self._fits(slot[0], slot[3]))

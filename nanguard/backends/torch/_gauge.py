@@ -29,7 +29,7 @@ _WIDE = (torch.float64, torch.complex128)
 _FULL_RANGE = (*_WIDE, torch.float32, torch.complex64, torch.bfloat16)
 _MARGIN = 1e-3  # An update is safe while its size stays this far below the limit.
 _ON_HOST = frozenset({ScanResult, float})
-_DTYPE = operator.attrgetter("dtype")
+_DTYPE, _BEFORE = operator.attrgetter("dtype"), operator.attrgetter("before")
 
 
 @dataclass(slots=True)
@@ -87,11 +87,17 @@ class Gauge:
         verify: bool,
     ) -> Measurement:
         """`stated` are losses that the script has named. `verify` adds the weights."""
-        download = _Download()
         gradients = self._parameters.gradients()
-        clippings = self._clippings(gradients)
+        now = scan_later(*gradients)
+        clippings = self._clippings(gradients) if self._clips_seen != _clip.thread.serial else ()
         suspects, doubtful, rate = read_settings(optimizer)
-        scans, losses = [scan_later(*gradients)], []
+        limit, narrow = _limits(gradients[1])
+        if len(passes) == 1 and not (buffers or scaler or verify or suspects or doubtful or narrow):
+            plain = _plainly_sound(passes[0], stated, now, clippings, limit, rate)
+            if plain is not None:
+                return plain
+
+        download, scans, losses = _Download(), [now], []
         for each in passes:
             scans.append(each.gradients)
             losses.append(download.scalars(each.losses))
@@ -120,7 +126,6 @@ class Gauge:
             if not (stages and before.finite and before.norm <= stages[0].norm):
                 stages.append(_renamed(before, clipping, gradients))
         worst = _worst([*stages, now])
-        limit, narrow = _limits(gradients[1])
 
         faults: list[Fault] = []
         for some in buffers:
@@ -131,7 +136,7 @@ class Gauge:
             faults += chain(*map(scalar_faults, repeat(Role.RATE), suspects, settings))
         clipped = bool(clippings) and worst.norm > limit >= now.norm
         evidence = Evidence(_loss(stated, losses), worst, faults, limit, clipped)
-        doubtful = doubtful or narrow or (rate + 1.0) * (now.norm + 1.0) > limit * _MARGIN
+        doubtful = doubtful or narrow or _is_huge(rate, now.norm, limit)
         measurement = Measurement(evidence, passes, now.norm, doubtful, any(scaling[1:]), scale)
         if not (worst.finite and math.isfinite(evidence.loss or 0.0)):
             measurement.culprit = _culprit(passes, delivered, losses)
@@ -153,11 +158,30 @@ class Gauge:
     def _clippings(self, gradients: Named) -> list[_clip.Clipping]:
         """Calls of our own clip on these gradients since the last update."""
         seen, self._clips_seen = self._clips_seen, _clip.thread.serial
-        if seen == self._clips_seen:
-            return []
         ids = set(map(id, gradients[1]))
         recent = _clip.thread.recent
         return [each for each in recent if each.serial > seen and not ids.isdisjoint(each.ids)]
+
+
+def _plainly_sound(
+    only: Pass,
+    stated: list[Scalar],
+    now: Scan,
+    clippings: Sequence[_clip.Clipping],
+    limit: float,
+    rate: float,
+) -> Measurement | None:
+    """The usual step of a small model on the CPU, to which each line of Python adds much."""
+    delivered, losses = only.gradients, only.losses + stated
+    for scan in (delivered, now, *map(_BEFORE, clippings)):
+        if type(scan) is not ScanResult or not scan.finite or scan.norm > delivered.norm:
+            return None
+    if len(stated or only.losses) != 1 or _is_huge(rate, delivered.norm, limit):
+        return None
+    for loss in losses:
+        if type(loss) is not float or not math.isfinite(loss):
+            return None
+    return Measurement(Evidence(losses[-1], delivered, (), limit), [only], now.norm, False)
 
 
 def allow_for_scaler(measurement: Measurement) -> None:
@@ -174,6 +198,10 @@ def _scaler_figures(
     scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
 ) -> list[torch.Tensor]:
     return [_internals.loss_scale(scaler), *_internals.overflow_flags(scaler, optimizer)]
+
+
+def _is_huge(rate: float, norm: float, limit: float) -> bool:
+    return (rate + 1.0) * (norm + 1.0) > limit * _MARGIN
 
 
 def _limits(gradients: Sequence[torch.Tensor]) -> tuple[float, bool]:

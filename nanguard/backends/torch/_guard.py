@@ -22,7 +22,7 @@ from nanguard.backends.torch._parameters import unwrapped
 from nanguard.backends.torch._replay import Call, Routine
 from nanguard.backends.torch._tracing import tracer
 from nanguard.core.incident import Diagnosis, NonFiniteError
-from nanguard.core.monitor import Case, Monitor
+from nanguard.core.monitor import Case
 from nanguard.diagnosis.investigator import Replay
 from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
@@ -57,6 +57,7 @@ class Guard(BaseGuard):
     @functools.wraps(BaseGuard.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._observed = _Observed()
         self._routine: tuple[Any, Routine] | None = None
         self._inquest: Inquest | None = None
@@ -139,6 +140,7 @@ class Guard(BaseGuard):
         if self._session is None:
             tracer.reset()  # What an earlier run left armed is not for this one.
         gate = Gate(self, optimizer, models)
+        self._gates.add(gate)
         if self._tracing(gate.monitor.step):
             tracer.enrol(gate)
 
@@ -147,10 +149,7 @@ class Guard(BaseGuard):
         gate = gate_of(optimizer)
         if gate is not None and gate.guard is self:
             gate.close(optimizer)
-            self._drop(gate.monitor)
-
-    def _drop(self, monitor: Monitor) -> None:
-        self._monitors.pop(monitor, None)
+            self._drop_monitor(gate.monitor)
 
     def _offer(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

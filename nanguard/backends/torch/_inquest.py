@@ -26,6 +26,9 @@ class Inquest:
         self._stage = attempt.stage
         self._update = calls[-1].updates if calls else 0
         self._ranks = gate.ranks
+        if self._ranks is not None and case.evidence.origin is None:
+            # A divergence is nobody's fault, and is still to be printed only once.
+            case.evidence.origin = int(min(self._ranks.gather([_ranks.rank()]))[0])
         self._conferred = self._ranks is None or case.kind != "nonfinite"
         self._able = bool(calls) and all(call.replayable for call in calls)
         self.trace = tracer.trace_for(gate)

@@ -40,7 +40,7 @@ class _Thread(threading.local):
 thread = _Thread()
 _reached: dict[weakref.ref[Intake], int] = {}  # by a running pass, to the thread of its hook
 _differentiating: set[int] = set()  # threads
-_unstarted: weakref.WeakSet[Intake] = weakref.WeakSet()
+_unstarted: set[weakref.ref[Intake]] = set()
 _own_gradients: list[Scan] = []
 
 
@@ -56,7 +56,7 @@ class Intake:
         self._hooks: list[Any] = []
         self._rank_hooks: list[Any] = []
         weakref.finalize(self, _remove, self._hooks, self._rank_hooks).atexit = False
-        _unstarted.add(self)
+        _unstarted.add(weakref.ref(self, _unstarted.discard))
 
     def listen(self) -> None:
         """Call when the optimizer's parameters have changed."""
@@ -70,7 +70,7 @@ class Intake:
 
     def close(self) -> None:
         _remove(self._hooks, self._rank_hooks)
-        _unstarted.discard(self)
+        _unstarted.discard(weakref.ref(self))
 
     def take(self) -> list[Pass]:
         if not self._started:
@@ -81,7 +81,7 @@ class Intake:
 
     def _start(self, leaves: Sequence[torch.Tensor]) -> None:
         """By the first backward pass, the model has been wrapped and the ranks have met."""
-        _unstarted.discard(self)
+        _unstarted.discard(weakref.ref(self))
         self._started = True
         self.ranks = find_ranks(self._parameters.tensors)
         if self.ranks is not None:
@@ -125,9 +125,10 @@ def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: 
     thread.passes += 1
     if _unstarted and in_process_group():
         leaves = list(_leaves_of(roots))
-        for intake in list(_unstarted):
+        for intake in filter(None, [reference() for reference in list(_unstarted)]):
             intake._start(leaves)
-    tracer.before_backward()
+    if tracer.recorder is not None:
+        tracer.before_backward()
     here = threading.get_ident()
     _differentiating.add(here)
     _own_gradients.clear()
@@ -136,8 +137,7 @@ def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: 
     finally:
         _differentiating.discard(here)
     if _reached:
-        with tracer.paused():
-            _deliver(list(map(scalar, filter(_is_loss, losses))))
+        tracer.unseen(_deliver, losses)
     return result
 
 
@@ -149,7 +149,12 @@ def tensors_among(given: Any) -> list[torch.Tensor]:
     return [each for each in several if isinstance(each, torch.Tensor)]
 
 
-def _deliver(losses: list[Scalar]) -> None:
+def _deliver(roots: list[torch.Tensor]) -> None:
+    losses = []
+    for root in roots:
+        # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
+        if root.numel() == 1 and root.is_floating_point():
+            losses.append(scalar(root))
     for reference, hook_thread in list(_reached.items()):
         if hook_thread not in _differentiating and _reached.pop(reference, None):
             intake = reference()
@@ -159,11 +164,6 @@ def _deliver(losses: list[Scalar]) -> None:
 
 def forget_replay() -> None:
     _reached.clear()
-
-
-def _is_loss(root: torch.Tensor) -> bool:
-    """A larger root is an activation with a gradient of its own, and may hold a mask's -inf."""
-    return bool(root.numel() == 1 and root.dtype.is_floating_point)
 
 
 def _scan_own_gradient(parameter: torch.Tensor) -> None:

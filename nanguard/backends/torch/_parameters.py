@@ -21,7 +21,9 @@ class Parameters:
 
     def follow(self, optimizer: torch.optim.Optimizer) -> bool:
         """Takes up what the optimizer holds now. True if that has changed."""
-        tensors = [each for group in optimizer.param_groups for each in group["params"]]
+        tensors: list[torch.Tensor] = []
+        for group in optimizer.param_groups:
+            tensors += group["params"]
         if len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors)):
             return False
         known = {id(each): name for name, each in self._of_models()}

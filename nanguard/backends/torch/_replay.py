@@ -19,7 +19,8 @@ from nanguard.backends.torch._tracing import new_recorder, tracer
 from nanguard.core.evidence import Role
 from nanguard.core.losses import find_loss
 from nanguard.core.shield import Shield
-from nanguard.diagnosis.replay import Habits, ReplayEnd, reachable_from, rehearsal
+from nanguard.diagnosis.replay import Habits, ReplayEnd, rehearsal
+from nanguard.diagnosis.scope import Scope
 from nanguard.diagnosis.trace import Trace
 
 _AFTER_UPDATES = "which came after the step's other updates"
@@ -38,7 +39,7 @@ class Routine:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.habits = Habits(step)
-        self.generators = [each for each in reachable_from(step) if type(each) is torch.Generator]
+        self.generators = [each for each in Scope(step).values() if type(each) is torch.Generator]
 
 
 class Call:
@@ -140,8 +141,9 @@ def replay(
                 call.repeat(recorder.inputs if recorder else lambda *_: None)
         if recorder is None:
             return None
-        for gradient in parameters.gradients()[1]:  # The step may spoil them after `backward`.
-            recorder.target(Role.GRADIENT, gradient)
+        if all(value.marks is None for _, value in recorder.trace.targets):
+            for gradient in parameters.gradients()[1]:  # The step may spoil them after `backward`.
+                recorder.target(Role.GRADIENT, gradient)
         for buffer in scene.buffers():
             recorder.target(Role.BUFFER, buffer)
     doubts = [recorder.trace.inexact, *(call.inexact for call in calls)]

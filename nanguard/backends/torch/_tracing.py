@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +46,13 @@ class Tracer(threading.local):
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return _NOTHING if self.recorder is None else self.recorder.paused()
 
+    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls it paused. For every step's work, since `with` costs more than a call."""
+        if self.recorder is None:
+            return function(*args)
+        with self.recorder.paused():
+            return function(*args)
+
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         if self.recorder is not None:
             self.recorder.target(role, tensor)
@@ -55,11 +62,9 @@ class Tracer(threading.local):
 
     def before_backward(self) -> None:
         """One optimizer's bad loss must not be taken for the next one's."""
-        if self.recorder is None:
-            return
         if not self._clients:
             self.stop()
-        elif self._spent:
+        elif self._spent and self.recorder is not None:
             self.recorder.trace.targets.clear()
             self._spent = False
 
@@ -83,7 +88,7 @@ class Tracer(threading.local):
 
     def after_update(self, gate: Any, wanted: bool) -> None:
         """Starts afresh once each optimizer has had its turn: they may share a forward pass."""
-        if not (wanted or self._clients or self.recorder):
+        if not (wanted or self.recorder or self._asleep):
             return
         if wanted:
             self._clients.add(gate)
