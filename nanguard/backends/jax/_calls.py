@@ -69,13 +69,13 @@ def install() -> None:
 
 def _runner_for(parameters: dict[str, Any]) -> _internals.Runner | None:
     jaxpr = parameters["jaxpr"]
-    if _ACTIVE.isdisjoint(markers_in(jaxpr)):
+    # A jaxpr of "high" types comes here again once JAX has lowered them to arrays.
+    if _ACTIVE.isdisjoint(markers_in(jaxpr)) or jaxpr.jaxpr.is_high:
         return None
     known = _programs.setdefault(jaxpr, {})
     key = tuple(parameters[name] for name in _JIT_OPTIONS)
-    if key not in known:
-        known[key] = Program(parameters)
-    return functools.partial(_call, known[key])
+    program = known.get(key) or known.setdefault(key, Program(parameters))
+    return functools.partial(_call, program)
 
 
 @_markers.marker.def_impl

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,15 +14,18 @@ from nanguard.backends.jax._markers import is_inexact, named_leaves
 from nanguard.core.evidence import Fault, Role, faults_in
 from nanguard.core.losses import find_loss
 from nanguard.core.scan import scan_arrays
-from nanguard.diagnosis.replay import reachable_from
+from nanguard.diagnosis.scope import Scope
 
 
 class Carried:
-    """Made before the step. After it, `old` and `new` list the state's arrays in one order."""
+    """Made before the step. After it, `old` and `new` list the state's arrays in one order.
 
-    def __init__(self, arguments: Any, step: Callable[..., Any], *, mutable: bool) -> None:
+    Given the step's `scope`, the state includes the NNX objects that it changes in place.
+    """
+
+    def __init__(self, arguments: Any, scope: Scope | None) -> None:
         self._arguments = [*arguments[0], *arguments[1].values()]
-        self._variables = _nnx_variables(self._arguments, step) if mutable else {}
+        self._variables = {} if scope is None else _nnx_variables(self._arguments, scope)
         self.names = list(self._variables)
         self.old = [variable.get_raw_value() for variable in self._variables.values()]
         self.new: list[Any] = []
@@ -81,11 +84,11 @@ def loss_in(result: Any) -> Any:
     return next((each for each in (*named, *scalars) if each is not None), None)
 
 
-def _nnx_variables(arguments: list[Any], step: Callable[..., Any]) -> dict[str, Any]:
+def _nnx_variables(arguments: list[Any], scope: Scope) -> dict[str, Any]:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return {}
-    owners = [each for each in (*arguments, *reachable_from(step)) if isinstance(each, nnx.Pytree)]
+    owners = [each for each in (*arguments, *scope.values()) if isinstance(each, nnx.Pytree)]
     found = {
         id(node): (".".join(map(str, path[1:])), node)
         for path, node in nnx.iter_graph(owners)

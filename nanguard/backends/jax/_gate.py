@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nanguard.backends.jax import _internals, _markers, _measure
@@ -22,8 +23,8 @@ from nanguard.core.policy import Policy
 
 OPS = Ops(jnp.where, jnp.logical_not, jnp.maximum, jnp.sqrt)
 _ARRAY_OPS = journal.ArrayOps(
-    lambda items: jnp.stack([jnp.astype(each, jnp.float32) for each in items]),
-    lambda items: jnp.stack([jnp.astype(each, jnp.int32) for each in items]),
+    functools.partial(_measure.vector, dtype=jnp.float32),
+    functools.partial(_measure.vector, dtype=jnp.int32),
     jnp.concatenate,
     lambda matrix, index, row: lax.dynamic_update_index_in_dim(matrix, row, index, 0),
 )
@@ -108,21 +109,23 @@ def judge(gate: Gate, values: Values, setting: Setting) -> tuple[Journal, Outcom
     loss, has_loss = pooled[-3] / jnp.maximum(pooled[-2], 1), pooled[-2] > 0
     suspect = setting.verify | (pooled[-1] > 0) | ~jnp.isfinite(loss) | ~(norm <= limit)
 
+    def conclude(counts: Any, origin: Any, bad_lanes: Any) -> tuple[Journal, Outcome]:
+        before, noted = _state(setting.journal), norms.astype(jnp.float32)
+        reading = _read(gate, setting, counts, loss, has_loss, norm, limit)
+        state, verdict = decision.decide(OPS, policy, before, reading)
+        written = journal.write(
+            OPS, _ARRAY_OPS, setting.journal, state, reading, verdict, noted, counts.ravel(), origin
+        )
+        return written, _outcome(verdict, reading, bad_lanes, before.lr_scale)
+
+    # Deciding inside the branches keeps XLA from copying the decision into each of its users.
     lanes = gate.given.gradients[0].shape[: gate.lanes]
-    nothing = jnp.zeros((len(setting.layout.slots), 3), jnp.int32)
-    counts, origin, bad_lanes = lax.cond(
+    nothing = np.zeros((len(setting.layout.slots), 3), np.int32)
+    return lax.cond(
         suspect,
-        lambda: _examine(gate, values, setting, loss, limit),
-        lambda: (nothing, jnp.int32(0), jnp.zeros(lanes, bool)),
+        lambda: conclude(*_examine(gate, values, setting, loss, limit)),
+        lambda: conclude(nothing, 0, np.zeros(lanes, bool)),
     )
-    reading = _read(gate, setting, counts, loss, has_loss, norm, limit)
-    before = _state(setting.journal)
-    state, verdict = decision.decide(OPS, policy, before, reading)
-    norms = norms.astype(jnp.float32)
-    written = journal.write(
-        OPS, _ARRAY_OPS, setting.journal, state, reading, verdict, norms, counts.ravel(), origin
-    )
-    return written, _outcome(verdict, reading, bad_lanes, before.lr_scale)
 
 
 def commit(gate: Gate, values: Values, outcome: Outcome, old_of: dict[Slot, Slot]) -> list[Slot]:
@@ -270,7 +273,8 @@ def _examine(gate: Gate, values: Values, setting: Setting, loss: Any, limit: flo
     absent = (jnp.float32(0), False)
     found = [(loss, _measure.spoiled(loss)), *gradients]
     found += [others.get(slot, absent) for slot in setting.layout.others]
-    counts = devices.largest(jnp.stack([_measure.count(*each) for each in found]))
+    counts = jnp.stack([number for each in found for number in _measure.count(*each)])
+    counts = devices.largest(counts.reshape(-1, 3))
 
     # A bad gradient spoils the update as a matter of course, which is not worth a mention.
     roles = [role for role, _ in setting.layout.slots]
@@ -309,7 +313,7 @@ def _read(
     bad = counts.any(axis=1)
 
     def among(roles: Any) -> Any:
-        return (bad & jnp.array([role in roles for role, _ in setting.layout.slots])).any()
+        return (bad & np.array([role in roles for role, _ in setting.layout.slots])).any()
 
     scaled = among({Role.GRADIENT}) & (setting.scale > 1)
     return Reading(

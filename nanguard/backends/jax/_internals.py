@@ -39,7 +39,27 @@ def intercept_jit(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None
         runner = runner_for(parameters)
         return run(*args, **parameters) if runner is None else (runner(*args), None, None, [])
 
-    pjit._pjit_call_impl_python = call
+    # The same one level up, for the common case: this spares a second check of every argument.
+    run_traced = pjit._run_python_pjit
+
+    @functools.wraps(run_traced)
+    def call_traced(traced: Any, args: Any, *rest: Any) -> Any:
+        runner = runner_for(traced.params) if at_top_level() else None
+        if runner is None:
+            return run_traced(traced, args, *rest)
+        flat, tree = runner(*args), traced.out_tree
+        return (
+            jax.tree.unflatten(tree, flat),
+            flat,
+            tree,
+            args,
+            traced.params["jaxpr"],
+            None,
+            None,
+            [],
+        )
+
+    pjit._pjit_call_impl_python, pjit._run_python_pjit = call, call_traced
     _intercept_compiled(runner_for)
 
 

@@ -17,6 +17,14 @@ def widen(array: Any) -> Any:
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
 
+def vector(scalars: Sequence[Any], dtype: Any) -> Any:
+    """`jnp.stack` for a few scalars that share their work, which XLA would compile once for each."""
+    result = jnp.zeros(len(scalars), dtype)
+    for at, each in enumerate(scalars):
+        result = jnp.where(jnp.arange(len(scalars)) == at, jnp.astype(each, dtype), result)
+    return result
+
+
 def limit_for(gradients: Iterable[Any]) -> float:
     wide = all(jnp.finfo(each.dtype).bits == 64 for each in gradients)
     return FLOAT64_LIMIT if wide else FLOAT32_LIMIT
@@ -57,7 +65,7 @@ def count(array: Any, where: Any) -> Any:
     flags = tuple((where & kind).astype(jnp.int32) for kind in kinds)
     # One reduction of three operands compiles to one kernel, and so three times as fast.
     zeros = (jnp.int32(0),) * 3
-    return jnp.stack(jax.lax.reduce(flags, zeros, _add_each, range(jnp.ndim(array))))
+    return jax.lax.reduce(flags, zeros, _add_each, range(jnp.ndim(array)))
 
 
 def _add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:

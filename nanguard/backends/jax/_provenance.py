@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Hashable, Iterator
@@ -19,6 +20,7 @@ from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 _JAX = str(Path(jax.__file__).parent / "_")
+_OWN = str(Path(__file__).parent)
 # The parts of JAX that users call by name. The rest is the machinery of tracing.
 _LIBRARY = re.compile(r"_src.(numpy|nn|scipy|ops|random|image|lax.linalg)\b(?!.ufunc_api)")
 _OPTAX_UPDATE = re.compile(r"optax.*:(update|update_fn|apply_updates)$")
@@ -46,7 +48,7 @@ def provenance(node: Node) -> Provenance:
         for code, at, name in frames
         if name is not None
     )
-    call = next(((code, at) for code, at, _ in frames if not _is_jax(code.co_filename)), None)
+    call = next(((code, at) for code, at, _ in frames if not _is_inner(code.co_filename)), None)
     module = ".".join(each for each in scopes if _is_module(each))
     return Provenance(site, module or None, phase, call, "jvp" in transforms)
 
@@ -61,6 +63,10 @@ def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:
 
 def _is_jax(file: str) -> bool:
     return file.startswith(_JAX)
+
+
+def _is_inner(file: str) -> bool:
+    return file.startswith((_JAX, _OWN, contextlib.__file__))
 
 
 @functools.lru_cache(maxsize=4096)

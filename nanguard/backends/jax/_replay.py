@@ -25,6 +25,7 @@ from nanguard.core.evidence import Role
 from nanguard.core.monitor import Case
 from nanguard.diagnosis.investigator import Replay
 from nanguard.diagnosis.replay import Habits, ReplayEnd, rehearsal
+from nanguard.diagnosis.scope import Scope
 from nanguard.diagnosis.trace import Trace
 
 _MOST_RECORDS = 200_000
@@ -146,15 +147,17 @@ def _replay_sources(sources: list[Source]) -> Trace | None:
 
 def replay_step(step: Callable[..., Any], state: Carried, args: Any, kwargs: Any) -> Trace | None:
     """For a fault that shows only in what a watched step returns. This repeats its Python."""
-    if Habits(step).draws_data(args, kwargs):
+    habits = Habits(step)
+    if habits.draws_data(args, kwargs):
         return None
     recorder = Recorder(replayer := _Replayer(None))
     state.set_variables(state.old)
     try:
         recorder.introduce(step, args, kwargs)
-        with rehearsal():
+        again = Carried((args, kwargs), Scope(step))
+        with rehearsal(habits.random_state(args, kwargs)):
             with recorder.recording():
-                again = Carried((args, kwargs), step, mutable=True).after(step(*args, **kwargs))
+                again.after(step(*args, **kwargs))
             recorder.target(Role.LOSS, loss_in(again.result))
             spoiled = {fault.name for fault in again.faults()}
             named = zip(again.names, again.new, strict=True)

@@ -93,6 +93,7 @@ class Rewriter:
         journal = ledger.journals[at]
         verify = ledger.verify[at] | (journal.counters[0] % station.policy.snapshot_every == 0)
         loss = jnp.where(self._rows(station), ledger.losses, 0).sum(axis=0)
+        loss = loss.at[0].divide(jnp.where(ledger.scale > 0, ledger.scale, 1))
         return Setting(journal, self.layouts[station], verify, loss, ledger.scale, self.devices)
 
     def _judge(self, gate: Gate, ledger: Ledger, values: Values) -> tuple[Ledger, Outcome]:

@@ -16,6 +16,7 @@ from nanguard.backends.jax._carried import Carried, loss_in
 from nanguard.core.evidence import Evidence, Fault
 from nanguard.core.losses import loss_value
 from nanguard.diagnosis.investigator import Replay
+from nanguard.diagnosis.scope import Scope
 from nanguard.reporting.reporter import Batch
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Watched:
     def __init__(self, guard: Guard, step: Callable[..., Any]) -> None:
         functools.update_wrapper(self, step, updated=())
         self._guard, self._step = guard, step
+        self._scope = Scope(step)
         self._whole = False  # whether the last step was one compiled function
 
     def __getattr__(self, name: str) -> Any:
@@ -40,7 +42,7 @@ class Watched:
         if thread.attempts is not None or not _internals.at_top_level():
             with _gradients.look():
                 return self._step(*args, **kwargs)
-        carried = Carried((args, kwargs), self._step, mutable=not self._whole)
+        carried = Carried((args, kwargs), None if self._whole else self._scope)
         attempts = thread.attempts = []
         thread.batch = functools.partial(_surviving, args, kwargs)
         try:
