@@ -46,9 +46,6 @@ def follow(run: Session) -> None:
 def _install(module: str, patch: str) -> None:
     try:
         importlib.import_module(f"nanguard.{patch}").install()
-    except ModuleNotFoundError as error:  # TEMPORARY while adapters land
-        if not str(error.name).startswith("nanguard"):
-            raise
     except Exception as error:
         raise RuntimeError(
             f"nanguard could not install its guard in {module}, and will not let the script run "

@@ -23,11 +23,16 @@ def on_device():
 )
 def test_device_weights_are_protected(on_device, policy, expected):
     weights, guard = on_device(1, 1), Guard(policy)
-    step = guard.protect(lambda grad: weights.__isub__(grad) is None or None, {"w": weights})
+    params = {"w": weights}
+
+    def step(grad):
+        params["w"] -= grad
+
+    step = guard.protect(step, params)
     for grad in ((1, 1), (1, np.nan), (1, 1)):
         step(on_device(*grad))
     assert weights.get().tolist() == expected
-    assert [each.tensors[0].name for each in guard.incidents] == ["w"]
+    assert [(each.tensors[0].name, each.diagnosis) for each in guard.incidents] == [("w", None)]
 
 
 def test_dead_device_weights_stop_the_run(on_device):

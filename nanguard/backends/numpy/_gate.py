@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nanguard.backends.numpy._snapshot import Snapshot, assign, is_writable
+from nanguard.backends.numpy._snapshot import Snapshot, assign, is_on_device, is_writable
 from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
 from nanguard.core.evidence import Evidence, Fault, dead_weights
 from nanguard.core.monitor import Monitor, Ruling
@@ -29,6 +29,7 @@ class Gate:
             )
         wide = all(np.dtype(getattr(each, "dtype", float)).char in "dgDG" for each in arrays)
         self._limit = FLOAT64_LIMIT if wide else FLOAT32_LIMIT
+        self.on_host = not any(is_on_device(each) for each in arrays)
         self._at_start: ScanResult | None = None
         self.monitor = new_monitor(Snapshot.restore)
 

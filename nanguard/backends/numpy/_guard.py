@@ -105,8 +105,10 @@ class Guard(BaseGuard):
         finally:
             self._call = None
         self._finish(call, result)
-        replay = functools.partial(self._replay, call) if replayable else None
-        trace = recorder and recorder.trace
+        # The recorder cannot see a device's work, and would take what it sends back for input.
+        on_host = all(each.on_host for each in call.gates)
+        replay = functools.partial(self._replay, call) if replayable and on_host else None
+        trace = recorder.trace if recorder and on_host else None
         self._settle(trace=trace, replay=replay, batch=(call.args, call.kwargs))
         return result
 

@@ -38,10 +38,15 @@ class Snapshot:
 
 def assign(array: Any, values: Any) -> None:
     """Overwrites an array, on any device, with one from there or from the host."""
-    if isinstance(values, np.ndarray) and hasattr(array, "set"):
+    if isinstance(values, np.ndarray) and is_on_device(array):
         array.set(np.require(values, array.dtype, "F" if array.flags.f_contiguous else "C"))
     else:
         overwrite(array, values)
+
+
+def is_on_device(array: Any) -> bool:
+    """PyOpenCL's and CuPy's arrays both take values from the host through `set`."""
+    return hasattr(array, "set")
 
 
 def is_writable(array: Any) -> bool:
@@ -53,7 +58,7 @@ def is_writable(array: Any) -> bool:
 def _copy(array: Any, on_host: bool) -> Any:
     if not is_writable(array):
         return array
-    return to_numpy(array) if on_host and hasattr(array, "set") else duplicate(array)
+    return to_numpy(array) if on_host and is_on_device(array) else duplicate(array)
 
 
 def _containers(node: Any) -> Iterator[Any]:
