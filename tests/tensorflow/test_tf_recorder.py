@@ -8,10 +8,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
 
-from nanguard.backends.tensorflow import _recorder
+from nanguard.backends.tensorflow import _recorder_eager
 from nanguard.backends.tensorflow._recorder import Recorder, trace_call, trace_session
 from nanguard.core.evidence import Role
+from nanguard.diagnosis.diagnose import diagnose
 
 v1 = tf.compat.v1
 NAN = float("nan")
@@ -197,7 +199,7 @@ def test_paused_operations_are_left_out():
 
 
 def test_a_broken_recorder_costs_one_warning_and_blames_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(_recorder, "read_stack", lambda frame: 1 / 0)
+    monkeypatch.setattr(_recorder_eager, "read_stack", lambda frame: 1 / 0)
     with caplog.at_level(logging.WARNING, "nanguard"), Recorder() as recorder:
         gradient = gradient_of(tf.square, tf.constant([3.0]))
 
@@ -228,3 +230,17 @@ def test_a_session_is_traced_without_its_update():
         ("input", "ids"),
     ]
     assert [value.stats.posinf for _, value in trace.targets] == [0, 1]
+
+
+def test_v1_control_flow_is_blamed_as_a_whole(monkeypatch):
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, (3,), name="x")
+        _, looped = tf.while_loop(lambda n, _: n < 2, lambda n, h: (n + 1, h * x), (0, x))
+        loss = tf.cond(x[0] > 0, lambda: tf.reduce_sum(looped), lambda: 0.0)
+        targets = [(Role.LOSS, loss), (Role.GRADIENT, tf.gradients(loss, x)[0])]
+        bad_data = diagnose(trace_session(session, {x: [1.0, NAN, 1.0]}, targets))
+        overflow = diagnose(trace_session(session, {x: [1.0, 1e20, 1.0]}, targets))
+
+    assert bad_data.cause == "bad-input"
+    assert overflow.cause == "overflow" and "tf.while_loop" in overflow.source

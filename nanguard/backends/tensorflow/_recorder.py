@@ -8,21 +8,19 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _recorder_internals as internals
-from nanguard.backends.tensorflow._recorder_ops import Call, Place, add_call, holds_numbers
+from nanguard.backends.tensorflow._recorder_eager import EagerLog
 from nanguard.backends.tensorflow._recorder_session import trace_session
 from nanguard.backends.tensorflow._recorder_stack import read_stack
-from nanguard.backends.tensorflow._recorder_values import Values, read
 from nanguard.core.evidence import Role
 from nanguard.core.shield import Shield
 from nanguard.core.tree import leaves
-from nanguard.diagnosis.trace import Record, Trace
+from nanguard.diagnosis.trace import Trace
 
 __all__ = ["Recorder", "by_name", "trace_call", "trace_session"]
 
@@ -30,14 +28,14 @@ __all__ = ["Recorder", "by_name", "trace_call", "trace_session"]
 def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
     recorder = Recorder(xla=internals.uses_xla(fn))
     if isinstance(fn, tf.types.experimental.PolymorphicFunction):
-        args, kwargs = as_tensors((args, kwargs))
+        args, kwargs = _as_tensors((args, kwargs))
     recorder.inputs(by_name(fn, args, kwargs))
     with recorder:
         recorder.target(Role.LOSS, fn(*args, **kwargs))
     return recorder.trace
 
 
-def as_tensors(arguments: Any) -> Any:
+def _as_tensors(arguments: Any) -> Any:
     """A `tf.function` turns NumPy arguments into tensors, except when it runs eagerly."""
     return tf.nest.map_structure(
         lambda each: tf.constant(each) if isinstance(each, np.ndarray | np.generic) else each,
@@ -59,9 +57,8 @@ class Recorder:
         self.trace = Trace("tensorflow")
         self.trace.inexact = "which ran without XLA" if xla else None
         self._xla = xla
-        self._values = Values(self.trace, variables)
+        self._log = EagerLog(self.trace, variables)
         self._shield = shield or Shield()
-        self._forwards: dict[int | None, Record] = {}  # by the key that their derivatives show
         self._undo = contextlib.ExitStack()
         self._thread: int | None = None
         self._paused = self._broken = False
@@ -105,14 +102,14 @@ class Recorder:
         with self._working():
             for name, array in leaves(tree, strict=False):
                 if isinstance(array, tf.Tensor | np.ndarray):
-                    self._values.declare(name, array)
+                    self._log.values.declare(name, array)
 
     def target(self, role: Role, tensors: Any) -> None:
         """Marks a tensor or variable, or each in a tree of them, as having to be finite."""
         with self._working():
             for each in () if self._broken else tf.nest.flatten(tensors):
                 for array in _arrays_in(each):
-                    self.trace.target(role, self._values.of_result(array))
+                    self.trace.target(role, self._log.values.of_result(array))
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -183,82 +180,12 @@ class Recorder:
             return
         self._paused = True  # not `_working`: this runs for every operation
         try:
-            flat = attributes or ()
             name = op_type if isinstance(op_type, str) else op_type.decode()
-            call = Call(name, dict(zip(flat[::2], flat[1::2], strict=True)), inputs, outputs or ())
-            record = self._add(call, sys._getframe(1))
-            if record is not None:
-                self._forwards[id(attributes)] = record
+            self._log.add(name, inputs, attributes or (), outputs or (), sys._getframe(1))
         except Exception as error:
             self._fail(error)
         finally:
             self._paused = False
-
-    def _add(self, call: Call, caller: FrameType) -> Record | None:
-        variables = {
-            position: variable
-            for position, each in enumerate(call.inputs)
-            if each.dtype is tf.resource
-            and (variable := self._values.variable_behind(each, caller)) is not None
-        }
-        if variables and call.op_type == "ReadVariableOp":
-            (tensor,) = call.outputs
-            self._values.bind(tensor, self._values.of_variable(variables[0], tensor))
-        elif variables and not call.outputs:
-            self._add_assignment(call, list(variables.values()), caller)
-        elif not call.op_type.startswith("IteratorGetNext"):  # whose outputs are the step's data
-            return self._add_computation(call, variables, caller)
-        return None
-
-    def _add_computation(
-        self, call: Call, variables: dict[int, tf.Variable], caller: FrameType
-    ) -> Record | None:
-        outputs = [each for each in call.outputs if holds_numbers(each.dtype)]
-        if not outputs:
-            return None
-        inputs = [each if holds_numbers(each.dtype) else None for each in call.inputs]
-        for position, variable in variables.items():
-            inputs[position] = read(variable)
-            self._values.bind(inputs[position], self._values.of_variable(variable))
-        custom = internals.custom_gradient_call(caller) if call.op_type == "Identity" else None
-        place = self._place(caller)._replace(name=custom and custom[0])
-        record = self._record(call._replace(inputs=inputs, outputs=outputs), place, caller)
-        for tensor, value in zip(outputs, record.outputs, strict=True):
-            self._values.bind(tensor, value)
-        if custom is not None:
-            self._forwards[custom[1]] = record
-        return record
-
-    def _add_assignment(self, call: Call, variables: list[tf.Variable], caller: FrameType) -> None:
-        given = [each for each in call.inputs if holds_numbers(each.dtype)]
-        if call.op_type == "AssignVariableOp":
-            self._values.assign(variables[0], self._values.of_tensor(given[0], caller))
-            return
-        before = [value for value in map(self._values.last_seen, variables) if value is not None]
-        inputs = before + [self._values.of_tensor(each, caller) for each in given]
-        place = self._place(caller)._replace(name=call.op_type)
-        in_place = Call("InPlace", {}, [True] * len(inputs), [read(each) for each in variables])
-        record = add_call(self.trace, in_place, place, inputs.__getitem__)
-        for variable, value in zip(variables, record.outputs, strict=True):
-            self._values.assign(variable, value)
-
-    def _record(self, call: Call, place: Place, caller: FrameType) -> Record:
-        record = add_call(
-            self.trace, call, place, lambda at: self._values.of_tensor(call.inputs[at], caller)
-        )
-        # What takes a gradient and is not itself differentiated, as clipping, serves the update.
-        after_gradients = record.phase == "forward" and any(
-            value.producer and value.producer.phase != "forward" for value in record.inputs
-        )
-        if after_gradients and not internals.is_taping():
-            record.phase = "update"
-        return record
-
-    def _place(self, caller: FrameType) -> Place:
-        stack = read_stack(caller)
-        if stack.backward:
-            return Place("backward", stack.site, stack.layer, self._forwards.get(stack.derivative))
-        return Place("update" if stack.updating else "forward", stack.site, stack.layer)
 
 
 def _arrays_in(result: Any) -> list[Any]:

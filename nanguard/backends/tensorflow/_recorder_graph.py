@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _recorder_internals as internals
-from nanguard.backends.tensorflow._recorder_ops import Call, Place, add_call, holds_numbers
+from nanguard.backends.tensorflow._recorder_ops import (
+    Call,
+    Place,
+    add_call,
+    add_opaque,
+    familiar_name,
+    holds_numbers,
+)
 from nanguard.backends.tensorflow._recorder_stack import Stack, read_traceback
 from nanguard.diagnosis.trace import Record, Trace, Value
 
@@ -50,11 +57,10 @@ class GraphRecorder:
     def add_opaque(
         self, op: tf.Operation, inputs: Sequence[Value], outputs: Sequence[Any]
     ) -> list[Slot]:
-        """Records only that the outputs came from the inputs, somehow."""
+        """Records an operation whose inside, or some of whose inputs, could not be seen."""
         place = self._place(op, inputs)
-        place = place._replace(name=place.site and place.site.call)
-        call = Call("Opaque", {}, [True] * len(inputs), outputs)
-        return self._slots(op, add_call(self.trace, call, place, inputs.__getitem__), outputs)
+        place = place._replace(name=familiar_name((place.site and place.site.call) or op.type))
+        return self._slots(op, add_opaque(self.trace, inputs, outputs, place), outputs)
 
     def add_constant(self, op: tf.Operation, array: Any) -> Slot:
         value = self.trace.leaf(array, "constant", op.name)

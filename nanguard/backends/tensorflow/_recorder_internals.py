@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops import (
-    control_flow_util,
+from tensorflow.python.ops import control_flow_util, (
     custom_gradient,
     gen_nn_ops,
     resource_variable_ops,
@@ -120,4 +119,5 @@ def original_op(op: tf.Operation) -> tf.Operation | None:
     return op._original_op
 
 
-is_in_while_loop: Callable[[tf.Operation], bool] = control_flow_util.IsInWhileLoop
+def is_in_v1_control_flow(op: tf.Operation) -> bool:
+    return control_flow_util.GetOutputContext(op) is not None

@@ -113,7 +113,7 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
         inputs,
         [call.inputs[position] for position in positions],
         _honest_outputs(call, inputs),
-        name=place.name or _composite(place) or _familiar_name(call.op_type),
+        name=place.name or _composite(place) or familiar_name(call.op_type),
         phase=place.phase,
         site=place.site,
         module=place.module,
@@ -127,6 +127,13 @@ def add_call(trace: Trace, call: Call, place: Place, value_at: Callable[[int], V
     if call.op_type in _STATEFUL_RANDOM:
         trace.inexact = trace.inexact or "which drew other random numbers"
     return record
+
+
+def add_opaque(
+    trace: Trace, inputs: Sequence[Value], outputs: Sequence[Any], place: Place
+) -> Record:
+    """Records only that the outputs came from the inputs, somehow."""
+    return trace.record("other", inputs, [None] * len(inputs), outputs, **place._asdict())
 
 
 def holds_numbers(dtype: tf.DType) -> bool:
@@ -146,12 +153,12 @@ def _composite(place: Place) -> str | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _familiar_name(op_type: str) -> str:
+def familiar_name(op_type: str) -> str:
     compiled = re.fullmatch(r"__(?:inference|forward)_(.+)_\d+", op_type)
     if compiled:
         return compiled[1]
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", op_type)
-    return _FAMILIAR.get(op_type) or re.sub(r"_?v\d$", "", words.lower())
+    return _FAMILIAR.get(op_type) or re.sub(r"(_for_tf)?_?v\d$", "", words.lower())
 
 
 def _data_positions(call: Call) -> list[int]:

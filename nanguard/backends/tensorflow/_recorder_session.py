@@ -20,6 +20,9 @@ from nanguard.backends.tensorflow._recorder_ops import holds_numbers
 from nanguard.core.evidence import Role
 from nanguard.diagnosis.trace import Trace, Value
 
+_SWITCHES = frozenset({"Switch", "RefSwitch"})
+_REJOINING = frozenset({"Merge", "RefMerge", "Exit", "RefExit"})
+
 
 def trace_session(
     session: tf.compat.v1.Session,
@@ -51,6 +54,7 @@ class _Step:
         self.fed = fed
         self.arrays: dict[str, Any] = {}
         self._graph = graph
+        self._hidden: set[tf.Operation] = set()
         self._slots: dict[str, Slot] = {}
         keys = tf.compat.v1.GraphKeys
         variables = graph.get_collection(keys.GLOBAL_VARIABLES)
@@ -59,8 +63,11 @@ class _Step:
     def fetches(self, ops: list[tf.Operation]) -> dict[str, Any]:
         fetches = {op.outputs[0].name: self._variables[op] for op in ops if op in self._variables}
         for op in ops:
-            given = [tensor for tensor in op.outputs if tensor.name in self.fed]
-            fetches |= {each.name: each for each in given or op.outputs if self._is_visible(each)}
+            if self._may_be_dead(op):
+                self._hidden.add(op)
+            elif self._graph.is_fetchable(op):
+                given = [tensor for tensor in op.outputs if tensor.name in self.fed]
+                fetches |= {t.name: t for t in given or op.outputs if holds_numbers(t.dtype)}
         return fetches
 
     def add(self, op: tf.Operation) -> None:
@@ -112,11 +119,15 @@ class _Step:
         # Keras keeps its variables out of the graph's collections.
         return "parameter" if op.type == "ReadVariableOp" else None, source.name
 
-    def _is_visible(self, tensor: tf.Tensor) -> bool:
-        """Nothing in v1 control flow can be fetched, and one side of a Switch is dead."""
-        op = tensor.op
-        hidden = internals.is_in_while_loop(op) or op.type in ("Switch", "RefSwitch")
-        return holds_numbers(tensor.dtype) and self._graph.is_fetchable(op) and not hidden
+    def _may_be_dead(self, op: tf.Operation) -> bool:
+        """In v1 control flow, whatever follows a Switch may never run, until a Merge or an Exit."""
+        if op.type in _SWITCHES or internals.is_in_v1_control_flow(op):
+            return True
+        earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        # Gradients hang constants on an Identity of a Switch, which is no ancestor by data.
+        pivots = (t.op.type for each in op.control_inputs for t in each.inputs)
+        follows = not self._hidden.isdisjoint(earlier) or not _SWITCHES.isdisjoint(pivots)
+        return follows and op.type not in _REJOINING
 
 
 def _tensor_in(graph: tf.Graph, target: Any) -> tf.Tensor:
