@@ -105,6 +105,15 @@ def test_a_bad_gradient_is_explained_and_logged_wherever_the_callback_stands(tmp
     assert "nanguard/" not in capsys.readouterr().out
 
 
+def test_a_sanitized_step_keeps_its_nan_out_of_the_metrics():
+    model, callback = make_model(metrics=["mae"]), GuardCallback(Policy(action="sanitize"))
+
+    history = fit(model, data(bad=[1]), callback, keras.callbacks.TerminateOnNaN())
+
+    assert np.isfinite([history["loss"], history["mae"]]).all()
+    assert int(model.optimizer.iterations) == 5
+
+
 def test_a_stop_reaches_the_caller_and_leaves_a_usable_model():
     model, callback = make_model(), GuardCallback(Policy(patience=2))
     with pytest.raises(NonFiniteError) as stop:
@@ -215,6 +224,14 @@ def test_a_poisoned_model_does_not_replace_a_good_checkpoint(tmp_path, messages)
     assert np.isfinite(model.get_weights()[0]).all()
     assert (tmp_path / "poisoned-last.weights.h5").exists()
     assert any("last.weights.h5 is kept" in each for each in messages())
+
+
+def test_a_copy_has_the_same_settings_and_a_guard_of_its_own():
+    original = GuardCallback(Policy(action="raise"))
+
+    with pytest.raises(NonFiniteError):
+        fit(make_model(), data(1, bad=[0]), copy.deepcopy(original))
+    assert original.guard.incidents == []
 
 
 def test_two_callbacks_are_refused():

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
+from nanguard.integrations._hooks import hook
 from nanguard.integrations.keras._callback import BACKENDS, GuardCallback, attach, backend
-from nanguard.integrations.keras._hooks import hook
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 

@@ -13,8 +13,8 @@ import keras
 
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
+from nanguard.integrations._hooks import hook
 from nanguard.integrations.keras import _checkpoints
-from nanguard.integrations.keras._hooks import hook
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 
@@ -44,6 +44,11 @@ class GuardCallback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.guard = backend().Guard(policy, out=out, on_incident=on_incident)
+        self._settings = {"policy": policy, "out": out, "on_incident": on_incident}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tuners copy their callbacks for each trial. A copy has a fresh guard."""
+        return functools.partial(type(self), **self._settings), ()
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         attach(self.guard, self.model)

@@ -20,7 +20,7 @@ from nanguard.core.incident import printable
 from nanguard.core.scan import scan
 from nanguard.core.shield import Shield
 from nanguard.core.stats import ScanResult
-from nanguard.integrations.keras._hooks import hook
+from nanguard.integrations._hooks import hook
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 from nanguard.integrations.keras._variables import by_name

@@ -1,4 +1,4 @@
-"""What nanguard knows of one model."""
+"""How a guard is tied to one model."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanguard.core.stats import ScanResult
+from nanguard.integrations._hooks import overridden
 
 
 class Training(Protocol):
-    """How one backend's adapter is joined to one model and its optimizer."""
+    """How one backend's adapter is joined to one model and its optimizers."""
 
     def train_function(self) -> Callable[..., Any]:
         """A guarded one, for the model as it is now compiled."""
@@ -29,3 +30,10 @@ class Link:
 def link_of(model: Any) -> Link:
     # On the model itself: a link refers to its model, so a weak mapping would never let go.
     return vars(model).setdefault("_nanguard_link", Link())
+
+
+def rebuilt_train_function(model: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
+    """What Keras makes of `train_step`, with the options that the model was compiled with."""
+    with overridden(model, "train_step", train_step):
+        model.make_train_function(force=True)
+    return model.train_function

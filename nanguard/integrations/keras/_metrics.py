@@ -14,6 +14,15 @@ class Tallies:
         self._model = model
         self._before = {id(each): keras.ops.copy(each.value) for each in model.metrics_variables}
 
+    def sound(self) -> Any:
+        """Whether the step has put no NaN or Inf into them, as a tensor."""
+        ops = keras.ops
+        flags = [
+            ops.all(ops.isfinite(each) | ~ops.isfinite(self._before.get(id(each), 0.0)))
+            for each in self._model.metrics_variables
+        ]
+        return ops.all(ops.stack([True, *flags]))
+
     def restore(self, logs: Any) -> Any:
         """Puts the values back, and returns the step's logs as they would then have been."""
         for variable in self._model.metrics_variables:
@@ -23,6 +32,11 @@ class Tallies:
             return logs
         results = self._model.get_metrics_result()
         return {name: _like(value, results.get(name)) for name, value in logs.items()}
+
+
+def withheld_steps(guard: Any) -> int:
+    """Grows with each step whose batch must not count: a bad one, unless the guard only warns."""
+    return 0 if guard._policy.action == "warn" else sum(m.bad_steps for m in guard._monitors)
 
 
 def _like(logged: Any, result: Any) -> Any:

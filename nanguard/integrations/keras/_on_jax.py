@@ -14,7 +14,9 @@ import keras
 from nanguard.backends.jax import _gradients, _markers
 from nanguard.backends.jax._guard import Guard
 from nanguard.core.incident import NonFiniteError
-from nanguard.integrations.keras._hooks import overridden, rebuilt_train_function
+from nanguard.integrations._hooks import overridden
+from nanguard.integrations.keras._link import rebuilt_train_function
+from nanguard.integrations.keras._metrics import withheld_steps
 from nanguard.integrations.keras._optimizers import (
     build,
     core_of,
@@ -71,6 +73,7 @@ class Training:
         return lambda state, batches: self._call(inner, named(state), batches)
 
     def _call(self, train_function: Callable[..., Any], state: Any, batches: Any) -> Any:
+        withheld = withheld_steps(self._guard)
         with overridden(self._guard, "_settle", self._settle_without_raising):
             logs, state = train_function(state, batches)
         state, stop, self._stop = _listed(state), self._stop, None
@@ -78,7 +81,9 @@ class Training:
             self._model._jax_state = dict(zip(_GROUPS, state, strict=True))
             self._model.state_sync()
             raise stop
-        return self._logs_without_batch(logs, state[-1]) if self._guard.skipped else logs, state
+        if withheld != withheld_steps(self._guard):
+            logs = self._logs_without_batch(logs, state[-1])
+        return logs, state
 
     def _settle_without_raising(self, **evidence: Any) -> None:
         """The model's variables have been donated to the step, and only its result has them."""

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._guard import Guard, guard_of
-from nanguard.integrations.keras._hooks import rebuilt_train_function
+from nanguard.integrations.keras._link import rebuilt_train_function
 from nanguard.integrations.keras._metrics import Tallies
 from nanguard.integrations.keras._optimizers import optimizers_of
 
@@ -29,7 +29,9 @@ class Training:
             tallies = Tallies(self._model)
             logs = train_step(data)
             applied = self._guard._applied()
-            if not tf.is_tensor(applied):
+            if self._guard._policy.action == "sanitize":
+                applied &= tallies.sound()
+            if tf.executing_eagerly() or not tf.is_tensor(applied):
                 return logs if applied else tallies.restore(logs)
             return tf.cond(applied, lambda: logs, lambda: tallies.restore(logs))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from nanguard.integrations.keras._hooks import overridden
+from nanguard.integrations._hooks import overridden
 from nanguard.integrations.keras._variables import by_name
 
 
