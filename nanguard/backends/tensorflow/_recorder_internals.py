@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops import control_flow_util, (
+from tensorflow.python.ops import (
+    control_flow_util,
     custom_gradient,
     gen_nn_ops,
     resource_variable_ops,
