@@ -8,6 +8,7 @@ import pytest
 
 import nanguard
 from nanguard.backends.dynet import Guard
+from nanguard.backends.dynet._internals.library import clipping_hangs
 
 INF, NAN = np.inf, np.nan
 SAMPLES, BAD, WIDTH = 5, 3, 4
@@ -59,7 +60,6 @@ FORWARD = [
     (lambda h, u, k: dy.std_elems(u), 1e25, "overflow", "std_dim"),
     (lambda h, u, k: dy.cdiv(dy.sum_elems(u), dy.sum_elems(k)), 0, "empty-reduction", "cdiv"),
     (lambda h, u, k: dy.softmax(h + mask_unless(k)), 0, "all-masked", "softmax"),
-    (lambda h, u, k: dy.softmax(h + dy.log(k)), 0, "all-masked", "softmax"),
     (lambda h, u, k: dy.log_softmax(h + mask_unless(k)), 0, "all-masked", "log_softmax"),
     (lambda h, u, k: dy.logsumexp_dim(h + mask_unless(k)), 0, "all-masked", "logsumexp_dim"),
     (lambda h, u, k: dy.logsumexp([h + mask_unless(k)] * 2), 0, "all-masked", "logsumexp"),
@@ -76,10 +76,11 @@ BACKWARD = [
     (lambda h, u, k: dy.acos(u + (-1.0)), 0, "singularity", "acos"),
     (lambda h, u, k: dy.acosh(u + 1), 0, "singularity", "acosh"),
     (lambda h, u, k: dy.logistic(dy.exp(u)), 1e3, "overflow", "exp"),
-    (lambda h, u, k: dy.bmax(dy.log(u), h), 0, "singularity", "log"),
 ]
-# DyNet runs these on one sample at a time only.
+# DyNet runs most of these on one sample at a time only. On Arm, only a scalar's log(0) is -inf.
 UNBATCHED = [
+    (lambda h, u, k: dy.bmax(dy.log(u[0]), h[0]), 0, "singularity", "log"),
+    (lambda h, u, k: dy.softmax(h + dy.log(k[0])), 0, "all-masked", "softmax"),
     (lambda h, u, k: dy.binary_log_loss(u, dy.ones(4)), -1, "domain", "binary_log_loss"),
     (lambda h, u, k: dy.pow(u, number(0.7)), -1, "domain", "pow"),
     (lambda h, u, k: dy.pow(u, number(0.7)), 0, "singularity", "pow"),
@@ -201,6 +202,7 @@ def test_explain_takes_a_number_for_a_result():
     assert (found.cause, found.op) == ("domain", "log")
 
 
+@pytest.mark.skipif(clipping_hangs(), reason="in this build, DyNet's own clipping never returns")
 def test_explain_survives_an_unguarded_update():
     model = Model(*BACKWARD[0][:2])
     trainer = dy.SimpleSGDTrainer(model.collection)
@@ -283,3 +285,15 @@ def test_the_suggested_workaround_is_immune_to_stale_memory():
     assert np.isfinite(
         dy.affine_transform([dy.zeros(3), dy.ones((3, 4)), dy.ones(4)]).value()
     ).all()
+
+
+def test_a_nan_that_autobatching_takes_from_an_unused_sample_is_not_guessed_at():
+    model = dy.ParameterCollection()
+    w = model.add_parameters((2, 2))
+
+    def step():
+        dy.renew_cg(autobatching=True)
+        _, used = (w * dy.inputVector([each, 1.0]) for each in (NAN, 1.0))
+        dy.sum_elems(used).backward()
+
+    assert nanguard.explain(step).cause == "unknown"

@@ -9,6 +9,7 @@ import pytest
 
 import nanguard
 from nanguard.backends.dynet import Guard, Policy, clip_by_global_norm
+from nanguard.backends.dynet._internals import library
 
 TRAINERS = [
     "SimpleSGDTrainer",
@@ -24,6 +25,8 @@ TRAINERS = [
 
 class Tagger:
     def __init__(self, guard=None, kind="AdamTrainer", *, clip=5.0, decay=0.0, **settings):
+        if guard is None and clip and library.clipping_hangs():
+            pytest.skip("in this build, DyNet's own clipping never returns")
         rng = np.random.default_rng(0)
         self.model = dy.ParameterCollection()
         self.model.set_weight_decay(decay)
@@ -112,6 +115,18 @@ def test_with_clipping_off_an_overflowing_norm_is_skipped(route, clip):
     np.testing.assert_array_equal(run.weights(), before)
 
 
+def test_where_dynets_clipping_hangs_the_guard_clips(route, monkeypatch):
+    plain = Tagger(kind="MomentumSGDTrainer", clip=0.5)
+    monkeypatch.setattr(library, "clipping_hangs", lambda: True)
+    guarded = Tagger(Guard(), "MomentumSGDTrainer", clip=0.5)
+    guarded.step(0, np.nan)
+    for run in (plain, guarded):
+        for word in range(3):
+            run.step(word)
+    np.testing.assert_allclose(guarded.weights(), plain.weights(), rtol=1e-5)
+    assert guarded.trainer.get_clip_threshold() == 0.5
+
+
 def test_warn_does_not_die_in_dynets_own_check(route):
     guard = Guard(Policy(action="warn"))
     run = Tagger(guard)
@@ -168,7 +183,7 @@ def test_the_trainer_keeps_its_methods_and_attributes():
 
 
 def test_protect_rejects_what_it_could_not_protect():
-    run, other = Tagger(), Tagger()
+    run, other = Tagger(clip=0), Tagger(clip=0)
     with pytest.raises(TypeError, match="ParameterCollection"):
         Guard().protect(run.trainer, [run.w])
     with pytest.raises(ValueError, match="another ParameterCollection"):

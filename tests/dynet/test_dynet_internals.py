@@ -61,7 +61,7 @@ def test_the_graph_reads_as_dynets_api_shows_it(autobatching):
     nodes = graph.nodes()
     (index,) = (at for at, node in enumerate(nodes) if node.kind == "MatrixMultiply")
     node = nodes[index]
-    assert (node.dims, node.batch, graph.autobatching()) == ((2,), 4, autobatching)
+    assert (node.dims, node.batch) == ((2,), 4)
     assert storage.Storage(w).address in nodes[node.args[0]].storages
     assert graph.scalar(graph.root()) == loss.value()
     np.testing.assert_array_equal(graph.value(index, node), product.npvalue().ravel("F"))

@@ -6,12 +6,15 @@ import sys
 
 import pytest
 
+from nanguard.backends.dynet._internals.library import clipping_hangs
+
 HEALTHY = """
     import sys
     {setup}
     import numpy as np
     model = dy.ParameterCollection()
     trainer = dy.AdamTrainer(m=model, alpha=0.05)
+    trainer.set_clip_threshold({clip})
     table, lstm = model.add_lookup_parameters((9, 4)), dy.LSTMBuilder(1, 4, 4, model)
     for step in range(8):
         dy.renew_cg()
@@ -37,7 +40,9 @@ def incidents(folder):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_healthy_script_keeps_its_settings_and_its_bits(run_script, tmp_path, setup):
-    guarded = run_script(HEALTHY.format(setup=SETUPS[setup]), arguments=FLAGS)
+    guarded = run_script(
+        HEALTHY.format(setup=SETUPS[setup], clip=0 if clipping_hangs() else 1), arguments=FLAGS
+    )
     command = [sys.executable, "train.py", *FLAGS]
     plain = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (guarded.returncode, guarded.stdout) == (0, plain.stdout)
@@ -93,6 +98,13 @@ STYLES = """
         exp(w * scalarInput(x)).backward()  # own guard
         trainer.update()
     assert len(guard.incidents) == 1
+
+    import gc
+    for _ in range(20):
+        model, w, trainer = fresh(SimpleSGDTrainer)
+        trainer.update()
+        gc.collect()
+    assert len(trainer._nanguard_guard._monitors) <= 2
 """
 
 

@@ -13,10 +13,18 @@ from nanguard.backends.dynet._guard import Guard, guards
 from nanguard.backends.dynet._trainers import Hooked
 
 
+class _SharedGuard(Guard):
+    def _guard_update(self, trainer: Any, model: Any, update: Callable[[], None]) -> Any:
+        """Forgets the trainers that are gone: a search over settings makes many."""
+        for monitor in self._monitors.keys() - {gate.started_monitor for gate in self._gates}:
+            self._drop_monitor(monitor)
+        return super()._guard_update(trainer, model, update)
+
+
 @functools.cache
 def install() -> None:
     """Touches none of DyNet's settings, and does not initialise it."""
-    guard = Guard()
+    guard = _SharedGuard()
     trainers = [kind for kind in _dynet.Trainer.__subclasses__() if kind.__module__ == "_dynet"]
     replacements: dict[str, Any] = {kind.__name__: _hooked(kind, guard) for kind in trainers}
     replacements["renew_cg"] = _announcing(_dynet.renew_cg)
@@ -38,7 +46,10 @@ def _announcing(renew_cg: Callable[..., Any]) -> Callable[..., Any]:
     def renew(*args: Any, **kwargs: Any) -> Any:
         current = list(guards)
         for guard in current:
-            guard._before_renewal()
+            try:
+                guard._before_renewal()
+            except Exception as error:
+                guard._shield.warn("reading the graph", error)
         result = renew_cg(*args, **kwargs)
         for guard in current:
             guard._follow_lines()

@@ -28,7 +28,7 @@ class Backward:
     def __init__(self, forward: Forward, involved: Sequence[int]) -> None:
         self._forward, self._trace, self._nodes = forward, forward.trace, forward.nodes
         self._involved = involved
-        self._uses = Counter(arg for index in involved for arg in self._nodes[index].args)
+        self._uses = Counter(arg for node in self._nodes for arg in node.args)
         self._gradients: dict[int, np.ndarray | None] = {}
         self._bad: dict[int, bool] = {}
         self._shares: dict[int, list[tuple[Value, np.ndarray | None]]] = defaultdict(list)
@@ -39,7 +39,7 @@ class Backward:
             shares = self._shares.pop(index, [])
             if node.kind in _operations.PARAMETERS:
                 if node.kind != "ConstParameterNode" and self._is_bad(index):
-                    self._blame_sum(index, shares)
+                    self._target(index, shares)
             elif node.shares_gradient:
                 # Its users have written straight into its argument's gradient.
                 self._shares[node.args[0]] += [self._reshaped(index, each) for each in shares]
@@ -63,7 +63,7 @@ class Backward:
             self._bad[index] = gradient is not None and not np.isfinite(gradient).all()
         return self._bad[index]
 
-    def _blame_sum(self, index: int, shares: list[tuple[Value, np.ndarray | None]]) -> None:
+    def _target(self, index: int, shares: list[tuple[Value, np.ndarray | None]]) -> None:
         for value in [value for value, _ in shares] or [self._total(index, [])]:
             self._trace.target(Role.GRADIENT, value)
 
@@ -75,8 +75,11 @@ class Backward:
             return shares[0][0]
         inputs = [value for value, _ in shares]
         record = self._add("add_n", inputs, gradient, self._forward.records.get(index))
-        if not shares:
-            record.finding = Finding("overflow", "the sum of its gradients exceeds float32")
+        if not shares and record.outputs[0].stats.nan:
+            # Autobatching also derives nodes that the loss does not use, and 0 * NaN is NaN.
+            record.finding = Finding("unknown", "no operation that the loss uses made this NaN")
+        elif not shares:
+            record.finding = Finding("overflow", "the sum of a node's gradients exceeds float32")
         return record.outputs[0]
 
     def _pass_on(self, index: int, slot: int, incoming: Value) -> None:

@@ -45,7 +45,7 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
 
 
 def _clip_in_place(handles: list[Any], max_norm: float) -> float:
-    distinct = dict(zip(_parameters.access(handles).keys(), handles, strict=True))
+    distinct = dict(zip(_parameters.access(handles).keys, handles, strict=True))
     parameters = _parameters.access(list(distinct.values()))
     before = parameters.scan_gradients()
     factor = clip_factor(before, max_norm)

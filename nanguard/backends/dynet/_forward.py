@@ -96,7 +96,8 @@ class Forward:
         if not record.finite and op in ("move", "gather"):
             record.remap = self._remap(index)
         if not record.finite and clean_operands and args:
-            record.finding = _operations.find_fault(node.kind, name, operands)
+            nan = record.outputs[0].stats.nan > 0
+            record.finding = _operations.find_fault(node.kind, name, operands, nan)
         return record
 
     def _is_subtraction(self, index: int) -> bool:

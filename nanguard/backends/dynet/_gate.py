@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nanguard.backends.dynet import _clip, _parameters
-from nanguard.backends.dynet._internals import storage
+from nanguard.backends.dynet._internals import library, storage
 from nanguard.backends.dynet._parameters import Parameters, Weights
 from nanguard.core.decision import FLOAT32_LIMIT
 from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, faults_in, scalar_faults
@@ -33,7 +33,7 @@ class Gate:
         self._trainer, self._model, self._update = trainer, model, update
         self._new_monitor = new_monitor
         self.last_graph: int | None = None  # the version of the last update's graph
-        self._monitor: Monitor | None = None
+        self.started_monitor: Monitor | None = None  # from the first update on
         self._parameters = _parameters.access([])
         self._size = 0
         self._weights_at_start: ScanResult | None = None
@@ -42,10 +42,10 @@ class Gate:
 
     @property
     def monitor(self) -> Monitor:
-        if self._monitor is None:
+        if self.started_monitor is None:
             restore = weakref.WeakMethod(self._restore)  # the guard outlives its trainers
-            self._monitor = self._new_monitor(lambda weights: restore()(weights))  # type: ignore[misc]
-        return self._monitor
+            self.started_monitor = self._new_monitor(lambda weights: restore()(weights))  # type: ignore[misc]
+        return self.started_monitor
 
     @property
     def parameters(self) -> Parameters:
@@ -67,8 +67,8 @@ class Gate:
         rate = self._trainer.learning_rate
         if not math.isfinite(rate):
             evidence.faults = scalar_faults(Role.RATE, "learning_rate", rate)
-        reading = evidence.reading()
-        if reading.nonfinite or (parameters.writable and evidence.gradients is None):
+        left_to_dynet = not (parameters.writable or library.clipping_hangs())
+        if evidence.reading().nonfinite or (evidence.gradients is None and not left_to_dynet):
             self._look_closely(evidence)
         elif monitor.verification_due() or self._weights_at_start is None:
             evidence.faults = self._dead_weights()
@@ -113,7 +113,7 @@ class Gate:
 
     def _see_through_clip(self, evidence: Evidence) -> None:
         """Puts back what `clip_by_global_norm` took from the figures."""
-        factors = [_clip.factors.pop(key, 1.0) for key in self._parameters.keys()]  # noqa: SIM118
+        factors = [_clip.factors.pop(key, 1.0) for key in self._parameters.keys]
         after = evidence.gradients
         if after is None or min(factors, default=1.0) == 1.0 or after.norm > FLOAT32_LIMIT:
             return
@@ -150,13 +150,23 @@ class Gate:
             return ruling
         if verdict.scale < 1.0:
             parameters.scale_gradients(verdict.scale)
-        # With no norms to go by, DyNet's check must run even where its clipping is off.
-        blind = evidence.gradients is None and not self._trainer.get_clip_threshold()
-        threshold = math.inf if blind else None
+        threshold = self._arrange_clipping(blind=evidence.gradients is None)
         if self._proven and abs(self._trainer.learning_rate) * max(reading.norm, 1.0) < 1e18:
             self._apply(threshold)
             return ruling
         return self._apply_and_verify(evidence, threshold) or ruling
+
+    def _arrange_clipping(self, blind: bool) -> float | None:
+        """The trainer's threshold for this update, where that must differ from its own."""
+        own = self._trainer.get_clip_threshold()
+        if own and library.clipping_hangs():
+            parameters = self._parameters
+            norm = math.hypot(*parameters.norms() or [parameters.scan_gradients().norm])
+            if norm > own:
+                parameters.scale_gradients(own / norm)
+            return 0.0
+        # With no norms to go by, DyNet's check must run even where its clipping is off.
+        return math.inf if blind and not own else None
 
     def _sanitize(self) -> None:
         parameters = self._parameters

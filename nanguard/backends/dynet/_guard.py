@@ -32,9 +32,8 @@ class Guard(BaseGuard):
     """Protects DyNet trainers, and explains a bad step from its own computation graph."""
 
     _framework = "dynet"
-    _updated_graph: ClassVar[int | None] = (
-        None  # the version of the last in which any guard updated
-    )
+    # The version of the last graph in which any guard made an update.
+    _updated_graph: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -63,11 +62,8 @@ class Guard(BaseGuard):
             raise TypeError(f"expected a DyNet ParameterCollection, not {type(model).__name__}")
         if type(trainer) is Protected:
             return trainer
-        if (
-            model.parameter_count()
-            and _parameters.in_place()
-            and not storage.trains(trainer, model)
-        ):
+        checkable = model.parameter_count() and _parameters.in_place()
+        if checkable and not storage.trains(trainer, model):
             raise ValueError("this trainer was made for another ParameterCollection than `model`")
         if isinstance(trainer, Hooked):
             trainer._nanguard_adopt(self, model)
@@ -181,7 +177,7 @@ class Guard(BaseGuard):
         if self._early_trace is None and self._policy.replay:
             with self._shield("reading the graph"):
                 trace = _recorder.trace_graph(self._names(), [] if loss is None else [loss])
-                self._early_trace = trace if trace and trace.targets else None
+                self._early_trace = trace if trace and _recorder.is_bad(trace) else None
 
     def _clean_pool(self, reused: bool) -> None:
         with self._shield("clearing DyNet's memory pool"):
@@ -205,6 +201,4 @@ class Guard(BaseGuard):
 
     def _names(self) -> dict[Any, str]:
         every = [gate.parameters for gate in self._gates]
-        return {
-            key: name for each in every for key, name in zip(each.keys(), each.names, strict=True)
-        }
+        return dict(pair for each in every for pair in zip(each.keys, each.names, strict=True))

@@ -69,7 +69,7 @@ def describe(kind: str) -> tuple[str, str]:
     return op, name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
 
 
-def find_fault(kind: str, name: str, operands: list[np.ndarray]) -> Finding | None:
+def find_fault(kind: str, name: str, operands: list[np.ndarray], nan: bool) -> Finding | None:
     """Why a node gave NaN or Inf from these finite operands, where the general rules cannot say.
 
     The operands are laid out as (batch, ..., columns, rows).
@@ -78,6 +78,8 @@ def find_fault(kind: str, name: str, operands: list[np.ndarray]) -> Finding | No
     largest = float(np.abs(first).max())
     if kind == "MatrixMultiply":
         return _stale_memory(*operands)
+    if kind == "Log" and nan and first.min() == 0:  # as on Arm
+        return Finding("singularity", "log(0) is NaN", remedy="log-probability")
     if kind in _ONLY_OVERFLOW:
         return Finding("overflow", f"{name} of values up to {largest:.3g} exceeds float32")
     if kind == "PoissonRegressionLoss" and first.max() > 88:

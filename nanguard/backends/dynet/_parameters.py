@@ -27,10 +27,8 @@ class Parameters(ABC):
     def __init__(self, handles: Sequence[Any]) -> None:
         self.handles = list(handles)
         self.names = [each.name().strip("/").replace("/", ".") for each in handles]
-
-    @abstractmethod
-    def keys(self) -> list[Hashable]:
-        """What identifies each parameter, whichever Python object stands for it."""
+        # What identifies a parameter, whichever Python object stands for it.
+        self.keys: list[Hashable] = [(each.name(), each.shape()) for each in handles]
 
     @abstractmethod
     def norms(self) -> list[float] | None:
@@ -84,9 +82,7 @@ class _InPlace(Parameters):
     def __init__(self, handles: Sequence[Any]) -> None:
         super().__init__(handles)
         self._storages = [storage.Storage(each) for each in handles]
-
-    def keys(self) -> list[Hashable]:
-        return [each.address for each in self._storages]
+        self.keys = [each.address for each in self._storages]
 
     def norms(self) -> list[float]:
         return [each.gradient_norm() for each in self._storages]
@@ -111,9 +107,6 @@ class _InPlace(Parameters):
 class _Portable(Parameters):
     writable = False
 
-    def keys(self) -> list[Hashable]:
-        return [(name, each.shape()) for name, each in zip(self.names, self.handles, strict=True)]
-
     def norms(self) -> None:
         return None
 
@@ -128,7 +121,6 @@ class _Portable(Parameters):
         weights, decay = self.copy_weights(), model.get_weight_decay()
         frozen = [each for each in self.handles if not each.is_updated()]
         scratch = storage.plain_sgd(model)
-        scratch.set_clip_threshold(0)
         model.set_weight_decay(0.0)
         try:
             for each in frozen:

@@ -59,7 +59,7 @@ def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         if bad and not ends and root is None and graph.evaluated_count():
             ends = [graph.evaluated_count() - 1]
         trace = _trace({}, ends, root)
-    if bad and not _is_bad(trace):
+    if bad and not is_bad(trace):
         outside = trace.record("other", [], [], [to_numpy(bad[0])], name="code outside the graph")
         trace.target(Role.LOSS, outside.outputs[0])
     _pool.clean_at_renewal()  # or the next call would be blamed for what this one left
@@ -80,7 +80,7 @@ def _trace(names: Mapping[Any, str], losses: Sequence[int], root: int | None) ->
     forward.record(_ancestors(nodes, ends))
     for index in ends:
         trace.target(Role.LOSS, forward.values[index])
-    if root is not None and not _is_bad(trace):
+    if root is not None and not is_bad(trace):
         Backward(forward, _ancestors(nodes, [root])).record()
     return trace
 
@@ -89,7 +89,7 @@ def _is_stale(result: Any) -> bool:
     return str(result).startswith("expression ") and index_of(result) is None
 
 
-def _is_bad(trace: Trace) -> bool:
+def is_bad(trace: Trace) -> bool:
     return any(value.marks is not None for _, value in trace.targets)
 
 

@@ -99,10 +99,6 @@ def root() -> int | None:
     return index if 0 <= index < evaluated_count() else None
 
 
-def autobatching() -> bool:
-    return _class_name(word_at(_words[_ENGINE])).startswith("Batched")
-
-
 def scalar(index: int) -> float | None:
     """The value of an evaluated node; None unless that is one number."""
     tensor = _value_tensor(index)
@@ -229,7 +225,7 @@ def _forward_pool() -> int:
         if end - begin == 4 * WORD:  # may be the device's vector of four pools
             try:
                 (pool,) = peek_words(begin)
-                if library.peek(*peek_words(pool), 18) == b"CPU forward memory":
+                if library.peek(peek_words(pool)[0], 18) == b"CPU forward memory":
                     return pool
             except library.LayoutError:
                 continue

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import re
 import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import _dynet
@@ -57,6 +59,16 @@ def function(symbol: str, result: Any = None, arguments: int = 1) -> Callable[..
     return ctypes.PYFUNCTYPE(result, *[ctypes.c_void_p] * arguments)((symbol, _library()))
 
 
+@functools.cache
+def clipping_hangs() -> bool:
+    """In dynet38's wheel for Linux on Arm, the allocator's `free` calls itself for ever.
+
+    A trainer frees memory whenever it takes the norm for its clipping.
+    """
+    from_the_wheel = Path(_dynet.__file__).with_name("dyNET38.libs").is_dir()
+    return from_the_wheel and platform.machine() == "aarch64"
+
+
 def global_pointer(symbol: str) -> int:
     expect(exports(symbol), symbol)
     return ctypes.c_void_p.in_dll(_library(), symbol).value or 0
@@ -95,4 +107,6 @@ def word_at(address: int) -> int:
 
 def floats_at(address: int, count: int) -> np.ndarray:
     """A writable view."""
-    return np.frombuffer((ctypes.c_char * (4 * count)).from_address(address), np.float32)
+    return np.frombuffer(
+        memoryview((ctypes.c_char * (4 * count)).from_address(address)), np.float32
+    )

@@ -127,7 +127,7 @@ def _test_storage(storage: Storage) -> None:
 def _test_trainer(model: Any) -> int:
     trainer = plain_sgd(model)
     (address,) = library.peek_words(id(trainer) + FIRST_FIELD)
-    counts = []
+    counts: list[float] = []
     for _ in range(2):
         trainer.update()
         counts += struct.unpack("f", library.peek(address + _UPDATE_COUNT, 4))
@@ -138,6 +138,8 @@ def _test_trainer(model: Any) -> int:
 
 
 def plain_sgd(model: Any) -> Any:
-    """A trainer of DyNet's own class, even where `nanguard run` has replaced that."""
+    """One that checks nothing, of DyNet's own class even where `nanguard run` replaced that."""
     kinds = _dynet.Trainer.__subclasses__()
-    return next(kind for kind in kinds if kind.__name__ == "SimpleSGDTrainer")(model, 0.0)
+    trainer = next(kind for kind in kinds if kind.__name__ == "SimpleSGDTrainer")(model, 0.0)
+    trainer.set_clip_threshold(0)
+    return trainer
