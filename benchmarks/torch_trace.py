@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import nanguard
 from benchmarks.timing import Row, medians
 
-LAYERS, WIDTH, BATCH, TOKENS, VOCABULARY = 4, 256, 8, 128, 8192
+LAYERS, WIDTH, BATCH, TOKENS, VOCABULARY = 4, 256, 8, 128, 4096
 
 
 def run() -> Iterator[Row]:

@@ -85,11 +85,12 @@ class Locator:
             place = Place("update" if updating else "forward", stack.site, module)
         else:
             forward = self._nodes.get(internals.node_number(node))
+            site, its_module = (forward.site, forward.module) if forward else (None, None)
             if stack.module is not None or stack.checkpoint:  # a recomputation
-                place = Place("forward", stack.site or (forward and forward.site), module)
+                place = Place("forward", stack.site or site, module)
             else:
                 delivers = stack is EMPTY and self._is_final(internals.receiver(node))
-                place = Place("backward", stack.site, forward and forward.module, forward, delivers)
+                place = Place("backward", stack.site, its_module, forward, delivers)
         self._count_nodes(stack.function, place)
         return place
 
@@ -109,7 +110,11 @@ class Locator:
         """Describes what a custom function computes outside PyTorch: in NumPy, C++ or Triton."""
         inputs = [*self._arguments(function), *(place.forward.inputs if place.forward else ())]
         name = function.f_locals["cls"].__name__ if "cls" in function.f_locals else "backward"
-        details = {"phase": place.phase, "module": place.module, "forward": place.forward}
+        details: dict[str, Any] = {
+            "phase": place.phase,
+            "module": place.module,
+            "forward": place.forward,
+        }
         site = None if place.forward else current_site(function)
 
         def describe(result: Any) -> Value:

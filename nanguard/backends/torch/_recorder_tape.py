@@ -52,8 +52,8 @@ class Tape:
         stack = read_stack(caller)
         place = self.locator.locate(stack)
         if spec.effect in (Effect.UNKNOWN, Effect.LITERAL):
-            custom = stack.function is not None and not stack.checkpoint
-            kernel = self.locator.kernel(stack.function, place) if custom else None
+            custom = None if stack.checkpoint else stack.function
+            kernel = self.locator.kernel(custom, place) if custom else None
             # A collective also overwrites its arguments, some time later.
             overwritten = args if func.namespace != "aten" else ()
             return functools.partial(self._arrive, spec, kernel, overwritten)
