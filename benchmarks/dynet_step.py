@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
 
 import dynet_config
@@ -50,6 +51,7 @@ def tagger(guard: Guard | None = None, watch: bool = False) -> Callable[[], None
     train = guard.watch(step) if guard is not None and watch else step
 
     def steps() -> None:
+        lines._credited_at = time.process_time()  # the others' time buys no following of lines
         for _ in range(STEPS_PER_SAMPLE):
             train(next(sentences))
         renew_cg()
@@ -68,7 +70,7 @@ def run() -> Iterator[Row]:
     _auto.install()
     contenders["under nanguard run"] = tagger()
     lines.pause()
-    seconds = medians(contenders, warmup=1)
+    seconds = medians(contenders, min_rounds=15, warmup=1)
     plain = seconds.pop("unguarded") / STEPS_PER_SAMPLE
     for name, taken in seconds.items():
         work = f"DyNet BiLSTM tagger step, {name}"

@@ -63,7 +63,7 @@ def test_the_graph_reads_as_dynets_api_shows_it(autobatching):
     node = nodes[index]
     assert (node.dims, node.batch) == ((2,), 4)
     assert storage.Storage(w).address in nodes[node.args[0]].storages
-    assert graph.scalar(graph.root()) == loss.value()
+    assert graph.root_value() == loss.value()
     np.testing.assert_array_equal(graph.value(index, node), product.npvalue().ravel("F"))
     np.testing.assert_array_equal(graph.gradient(index, node), product.gradient().ravel("F"))
 

@@ -68,7 +68,8 @@ class Gate:
         if not math.isfinite(rate):
             evidence.faults = scalar_faults(Role.RATE, "learning_rate", rate)
         left_to_dynet = not (parameters.writable or library.clipping_hangs())
-        if evidence.reading().nonfinite or (evidence.gradients is None and not left_to_dynet):
+        suspect = evidence.faults or not math.isfinite(loss or 0.0)
+        if suspect or (evidence.gradients is None and not left_to_dynet):
             self._look_closely(evidence)
         elif monitor.verification_due() or self._weights_at_start is None:
             evidence.faults = self._dead_weights()

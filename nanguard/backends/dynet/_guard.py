@@ -14,7 +14,7 @@ import _dynet
 from nanguard.backends._guard import BaseGuard
 from nanguard.backends.dynet import _parameters, _pool, _recorder
 from nanguard.backends.dynet._gate import Gate
-from nanguard.backends.dynet._internals import storage
+from nanguard.backends.dynet._internals import graph, storage
 from nanguard.backends.dynet._lines import lines
 from nanguard.backends.dynet._trainers import Hooked, Protected
 from nanguard.core.incident import Incident
@@ -140,7 +140,7 @@ class Guard(BaseGuard):
         self._loss, self._counted_graph = (self._loss or 0.0) + loss, _dynet.cg_version()
 
     def _take_loss(self) -> float | None:
-        own = _recorder.root_loss()
+        own = graph.root_value()
         unseen = self._loss is None or self._counted_graph != _dynet.cg_version()
         if own is not None and (unseen or not math.isfinite(own)):
             self._add_loss(own)
@@ -163,7 +163,7 @@ class Guard(BaseGuard):
     def _before_renewal(self) -> None:
         """Looks at a graph whose gradients will outlive it, as part of a later update."""
         version = _dynet.cg_version()
-        loss = _recorder.root_loss() if version != Guard._updated_graph and self._gates else None
+        loss = graph.root_value() if version != Guard._updated_graph and self._gates else None
         if loss is None:
             return
         if self._counted_graph != version:

@@ -19,7 +19,7 @@ import _dynet
 
 from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._matching import SiteMatcher
-from nanguard.core.sites import Site, current_site, is_user_file, site_among
+from nanguard.core.sites import Site, is_user_file, site_among
 
 Place = tuple[str, int]
 
@@ -38,7 +38,7 @@ class Lines:
         self._place: Place | None = None
         self._follows = is_user_file
         self._credit: float = _MOST_CREDIT
-        self._credited_at = time.perf_counter()
+        self._credited_at = time.process_time()
         self._events = self._free_graphs = self._free_events = 0
         self._limit: float = _LONGEST_STRETCH
         self._saw_a_node = self._unlearnt = self._pinned = False
@@ -53,7 +53,7 @@ class Lines:
     def follow(self, always: bool = False) -> None:
         """Starts a stretch if time allows, and if no debugger or coverage tool is tracing."""
         self.pause()
-        now = time.perf_counter()
+        now = time.process_time()
         earned = (now - self._credited_at) * _EVENTS_PER_SECOND
         self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), now
         affordable = self._credit > 0 or self._free()
@@ -119,9 +119,9 @@ class Lines:
         return (sites + [None] * count)[:count]
 
     def _start(self, frame: FrameType | None, limit: float) -> None:
-        site = current_site()
-        installed = site is not None and not is_user_file(site.file)  # as with `-m package`
-        self._follows = _is_no_machinery if installed else is_user_file
+        self._follows = is_user_file
+        if self._place_of(sys._getframe(1)) is None:  # all code is installed, as with `-m package`
+            self._follows = _is_no_machinery
         self._place, self._events, self._limit = None, 0, limit
         self._note_growth()
         self._place = self._place_of(frame)

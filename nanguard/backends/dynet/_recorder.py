@@ -20,12 +20,6 @@ from nanguard.core.tree import leaves
 from nanguard.diagnosis.trace import Trace
 
 
-def root_loss() -> float | None:
-    """The value on which `backward` was called in this graph."""
-    root = graph.root() if graph.readable() else None
-    return None if root is None else graph.scalar(root)
-
-
 def index_of(expression: Any) -> int | None:
     """The node of an expression of this graph."""
     is_expression = isinstance(expression, _dynet.Expression)

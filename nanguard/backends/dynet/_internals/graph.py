@@ -35,7 +35,7 @@ _NODE = struct.Struct("QQQ8x7III4x8xii")
 _DIM_IN_NODE = 32
 _STORAGE_IN_NODE = {"ParameterNode": (144, 160), "LookupNode": (192,)}
 _STORAGE_IN_NODE["ConstParameterNode"] = _STORAGE_IN_NODE["ParameterNode"]
-_TENSOR = ctypes.sizeof(Tensor)
+_TENSOR, _TENSOR_HEAD = ctypes.sizeof(Tensor), struct.Struct("7III4xQ")
 
 _GET_VALUE = "_ZN5dynet16ComputationGraph9get_valueEj"
 _OPERANDS = "RKSt6vectorIPKNS_6TensorESaIS4_EE"
@@ -99,13 +99,15 @@ def root() -> int | None:
     return index if 0 <= index < evaluated_count() else None
 
 
-def scalar(index: int) -> float | None:
-    """The value of an evaluated node; None unless that is one number."""
-    tensor = _value_tensor(index)
-    dim = tensor.dim
-    if dim.batch != 1 or dim.rank > len(dim.sizes) or math.prod(dim.sizes[: dim.rank]) != 1:
+def root_value() -> float | None:
+    """The loss, as a rule. This runs in every step."""
+    index = root() if readable() else None
+    if index is None:
         return None
-    return ctypes.c_float.from_address(tensor.data).value
+    tensor = function(_GET_VALUE, ctypes.c_void_p, 2)(_address.value, index)
+    *sizes, rank, batch, data = _TENSOR_HEAD.unpack(ctypes.string_at(tensor, _TENSOR_HEAD.size))
+    # After a cg_revert, another node may have taken the root's place.
+    return ctypes.c_float.from_address(data).value if batch * math.prod(sizes[:rank]) == 1 else None
 
 
 def nodes() -> list[Node]:
