@@ -200,7 +200,7 @@ class BaseGuard(ABC):
         }
 
     def _catch_up(self) -> None:
-        """Polls for a reader, to whom a stop is news to read, not an error. The next step raises."""
+        """Polls for a reader, to whom a stop is news, not an error. The next step raises it."""
         try:
             self._poll()
         except NonFiniteError as error:

@@ -24,6 +24,8 @@ _SPIKE_ACTIONS = {"ignore": APPLY, "warn": WARN, "clip": CLIP, "skip": SKIP}
 # 16-bit state takes the float32 limit too: there the result is verified instead.
 FLOAT32_LIMIT = 1.8e19
 FLOAT64_LIMIT = 1.3e154
+# A loss scale this small is no longer looking for its level: every step overflows.
+COLLAPSED_SCALE = 2.0**-8
 
 # The last 100 steps are bits in five words, since float32 counts exactly only to 2**24.
 WINDOW, _WORDS, _TOP_BIT = 100, 5, 2.0**19

@@ -85,6 +85,7 @@ FIXES = {
     "{lowest} instead of -inf" + _NOT_THE_RATE,
     "masked-branch": "make the input safe before the operation, with a second {where}; masking "
     "the result does not mask its derivative",
+    "finite-mask": "mask with {lowest} instead of -inf, or use integer labels",
     "zero-times-inf": "select with {where} instead of multiplying by a mask: 0 * inf is NaN",
     "infeasible": "check that no target is among the masked classes" + _NOT_THE_RATE,
     "ctc": "{ctc}" + _NOT_THE_RATE,

@@ -49,7 +49,7 @@ class Investigator:
             traced = self._from_trace(case, trace, replay)
             if traced is not None and (diagnosis is None or traced.file):
                 diagnosis = traced
-                if _only_the_update_is_bad(case) and traced.phase == "update":
+                if _only_the_update_is_bad(case) and traced.phase in ("update", "input"):
                     diagnosis = self._blame_update(case, traced)
         return self._allow_for_divergence(case, diagnosis)
 
@@ -108,7 +108,9 @@ class Investigator:
         if plain is None:
             return traced
         detail = f"{plain.detail}: {traced.detail}"
-        return replace(traced, cause="optimizer", detail=detail, fix=plain.fix, rows=None)
+        return replace(
+            traced, cause="optimizer", phase="update", detail=detail, fix=plain.fix, rows=None
+        )
 
     def _allow_for_divergence(self, case: Case, diagnosis: Diagnosis | None) -> Diagnosis | None:
         rise = case.divergence

@@ -74,7 +74,7 @@ def find_misuse(origin: Link) -> tuple[Record, Finding] | None:
             detail = "the mask's Inf is multiplied by 0, which gives NaN"
             return record, Finding("masked-branch", detail, remedy="zero-times-inf")
         if record.op == "cross_entropy" and NAN in link.kinds:
-            return record, Finding("all-masked", f"{record.name} got a row with every class masked")
+            return record, _explain_cross_entropy(record)
         if record.op in ("cross_entropy", "gather") and _holds_scores(record, origin):
             return record, Finding("infeasible", "a target is among the masked classes")
         if record.op in ("sum", "mean") and _holds_scores(record, origin) and _is_literal(origin):
@@ -85,6 +85,14 @@ def find_misuse(origin: Link) -> tuple[Record, Finding] | None:
         if NAN in link.kinds:
             break
     return None
+
+
+def _explain_cross_entropy(record: Record) -> Finding:
+    masked = [each.kinds() == NEGINF for each in record.inputs if each.marks and each.shape]
+    if any(each.all(axis=-1).any() for each in masked):
+        return Finding("all-masked", f"{record.name} got a row with every class masked")
+    detail = "a masked class's -inf is multiplied by its label of 0, which gives NaN"
+    return Finding("masked-branch", detail, remedy="finite-mask")
 
 
 def _subtracts_a_maximum(record: Record) -> bool:

@@ -20,18 +20,15 @@ def test_a_healthy_run_is_unchanged(Run, messages):
 def test_a_skip_is_as_if_the_batch_had_never_come(Run, watch):
     guard = Run.Guard()
     run = Run(guard, watch=watch)
-    # Without `watch`, nothing in JAX sees the buffers that a step returns.
-    faults = {k: v for k, v in FAULTS.items() if watch or Run.framework != "jax" or k != "input"}
-    for seed, fault in enumerate(faults.values()):
+    for seed, fault in enumerate(FAULTS.values()):
         run.step(fault(100 + seed))
         assert guard.skipped
         run.step(batch(seed))
         assert not guard.skipped
-    spared = train(Run(Run.Guard(), watch=watch), range(len(faults)))
-    compared = "state" if len(faults) == len(FAULTS) else "weights"
-    assert_same(getattr(run, compared)(), getattr(spared, compared)())
+    spared = train(Run(Run.Guard(), watch=watch), range(len(FAULTS)))
+    assert_same(run.state(), spared.state())
     assert [(each.step, each.action) for each in guard.incidents] == [
-        (2 * index, "skip") for index in range(len(faults))
+        (2 * index, "skip") for index in range(len(FAULTS))
     ]
     assert {each.framework for each in guard.incidents} == {Run.framework}
 
