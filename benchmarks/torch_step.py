@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +15,6 @@ from nanguard.backends.torch import Guard, _auto, clip_by_global_norm
 
 Task = tuple[nn.Module, Callable[[], torch.Tensor]]
 Step = Callable[[], object]
-
-MAX_NORM = 0.01  # low enough that every step is clipped
 
 
 def mlp() -> Task:
@@ -44,7 +43,7 @@ def make_step(
         optimizer.zero_grad()
         loss_of().backward()
         if clip is not None:
-            clip(model.parameters(), MAX_NORM)
+            clip(model.parameters())
         update()
 
     if not guarded:
@@ -65,25 +64,30 @@ def without_hooks(step: Step, backward: Callable) -> Step:
     return bare
 
 
+def compare(
+    work: str, peer: str, target: float, steps: dict[str, Step], seconds: float
+) -> Iterator[Row]:
+    times = medians(steps, seconds=seconds)
+    for name in list(steps)[1:]:
+        yield Row(f"{name} torch step, {work}", peer, times[name], times["plain"], target)
+
+
 def run() -> Iterator[Row]:
-    clip = nn.utils.clip_grad_norm_
-    plain = {"mlp": make_step(mlp), "gpt2": make_step(gpt2), "clip": make_step(mlp, clip=clip)}
-    backward = torch.autograd.backward
-    guarded = {
-        "mlp": make_step(mlp, guarded=True),
-        "gpt2": make_step(gpt2, guarded=True),
-        "clip": make_step(mlp, guarded=True, clip=clip_by_global_norm),
-    }
-    _auto.install()
-    automatic = {"mlp": make_step(mlp), "gpt2": make_step(gpt2)}
-    for key, work, peer, target, seconds in (
-        ("mlp", "784-256-10 MLP, batch 64", "unguarded", 1.10, 5),
-        ("clip", "that MLP with `clip_by_global_norm`", "unguarded, `clip_grad_norm_`", 1.00, 5),
-        ("gpt2", "GPT-2, 4 layers, width 256, 8 x 128 tokens", "unguarded", 1.02, 40),
-    ):
-        contenders = {"plain": without_hooks(plain[key], backward), "guarded": guarded[key]}
-        if key in automatic:
-            contenders["`nanguard run`"] = automatic[key]
-        times = medians(contenders, seconds=seconds)
-        for name in list(contenders)[1:]:
-            yield Row(f"{name} torch step, {work}", peer, times[name], times["plain"], target)
+    tasks = {"784-256-10 MLP, batch 64": mlp, "GPT-2, 4 layers, width 256, 8 x 128 tokens": gpt2}
+    bare = partial(without_hooks, backward=torch.autograd.backward)
+    for case, max_norm in (("norm within the limit", 100.0), ("every step clipped", 0.01)):
+        theirs = partial(nn.utils.clip_grad_norm_, max_norm=max_norm)
+        ours = partial(clip_by_global_norm, max_norm=max_norm)
+        steps = {"plain": bare(make_step(mlp, clip=theirs)), "guarded": make_step(mlp, True, ours)}
+        work = f"MLP with `clip_by_global_norm`, {case}"
+        yield from compare(work, "unguarded, with `clip_grad_norm_`", 1.00, steps, seconds=5)
+
+    contenders = [
+        {"plain": bare(make_step(task)), "guarded": make_step(task, guarded=True)}
+        for task in tasks.values()
+    ]
+    _auto.install()  # cannot be undone, so it comes last
+    for (work, task), steps in zip(tasks.items(), contenders, strict=True):
+        steps["`nanguard run`"] = make_step(task)
+        target, seconds = (1.10, 5) if task is mlp else (1.02, 40)
+        yield from compare(work, "unguarded", target, steps, seconds)

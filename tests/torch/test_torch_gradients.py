@@ -192,6 +192,10 @@ def train_scaled(data, guard=None, *, fused=False, scale=2.0**10, extra=lambda m
     return state_of(model, optimizer), scaler.get_scale()
 
 
+def singular(model):
+    return (model[1].bias * 0).sqrt().sum()
+
+
 @pytest.mark.parametrize("fused", [False, True])
 class TestGradScaler:
     def test_ordinary_overflows_are_counted_but_are_no_incidents(self, fused):
@@ -214,10 +218,13 @@ class TestGradScaler:
         assert summary(guard) == [(2, "nonfinite", "skip")]
         assert guard.incidents[0].diagnosis.rows == [3]
 
-    def test_a_collapsing_scale_stops_the_run(self, fused):
-        def singular(model):
-            return (model[1].bias * 0).sqrt().sum()
+    def test_a_rollback_restores_a_collapsed_scale(self, fused):
+        guard, data = Guard(Policy(rollbacks=1)), batches(1) * 19
+        _, scale = train_scaled(data, guard, fused=fused, extra=singular)
+        assert summary(guard) == [(18, "nonfinite", "rollback")]
+        assert scale >= 2.0**9
 
+    def test_a_collapsing_scale_stops_the_run(self, fused):
         with pytest.raises(nanguard.NonFiniteError, match="scale has collapsed") as stop:
             train_scaled(batches(1) * 40, Guard(), fused=fused, extra=singular)
         assert stop.value.incident.diagnosis.op == "sqrt"

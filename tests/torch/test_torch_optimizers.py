@@ -263,6 +263,40 @@ def test_the_guard_does_not_keep_an_optimizer_or_its_model_alive():
     assert not guard.incidents
 
 
+def test_a_step_without_gradients_is_healthy():
+    guard, _, optimizer = guarded()
+    optimizer.step()
+    assert not guard.skipped
+
+
+def test_a_line_search_that_meets_nan_leaves_sound_weights():
+    weight, guard = nn.Parameter(torch.tensor([0.5, 2.0])), Guard()
+    optimizer = guard.protect(optim.LBFGS([weight], lr=50.0, line_search_fn="strong_wolfe"))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (weight * weight.log()).sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    assert weight.tolist() == [0.5, 2.0]
+    assert guard.incidents[0].diagnosis.op == "log"
+
+
+def test_an_optimizer_that_ignores_its_closure_is_guarded():
+    class Deaf(optim.SGD):
+        def step(self, closure=None):
+            super().step()
+
+    guard, model, optimizer = guarded(make_optimizer=Deaf)
+    for each in batches(1, bad_at=1):
+        differentiate(model, optimizer, *each)
+        optimizer.step(print)
+    assert summary(guard) == [(1, "nonfinite", "skip")]
+    assert nanguard.scan(model).finite
+
+
 def test_step_keeps_its_signature():
     assert list(inspect.signature(guarded()[2].step).parameters) == ["closure"]
 

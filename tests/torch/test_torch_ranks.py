@@ -129,4 +129,4 @@ def test_torchrun_with_nanguard_run(tmp_path):
         assert [(each["step"], each["rank"]) for each in log] == [
             (s, 1) for s in (2, *range(6, 11))
         ]
-    assert log[1]["diagnosis"]["rows"] == [5]
+    assert log[1]["diagnosis"]["cause"] == "bad-input"

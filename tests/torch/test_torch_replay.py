@@ -123,6 +123,50 @@ def test_the_watched_function_may_only_compute_the_loss():
     assert guard.incidents[0].diagnosis.op == "log"
 
 
+def test_a_replay_runs_under_the_autocast_that_the_call_ran_under():
+    guard, model, optimizer = guarded()
+    with torch.autocast("cpu", torch.float16):
+        loss = guard.watch(lambda x: model(x).float().mean())(batch(0, 6e4)[0] * 10)
+    loss.backward()
+    optimizer.step()
+    assert guard.incidents[0].diagnosis.cause == "overflow"
+
+
+def test_watching_without_protecting_is_pointed_out(messages):
+    assert Guard().watch(lambda: 1)() == 1
+    assert "protects no optimizer" in "".join(messages())
+
+
+def test_a_replay_puts_back_the_attributes_of_modules():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.sizes.append(len(x))
+            return super().forward(x)
+
+    model = Counting(4, 2)
+    model.sizes = []
+    guard, model, optimizer = guarded(model=model)
+    guard.watch(train)(model, optimizer, [batch(0, NAN)])
+    assert guard.incidents[0].diagnosis.rows == [3]
+    assert model.sizes == [8]
+
+
+def test_a_method_decorated_in_its_class_gets_its_attributes_put_back():
+    guard, model, optimizer = guarded()
+
+    class Trainer:
+        @guard.watch
+        def step(self, x, y):
+            self.steps += 1
+            train(model, optimizer, [(x, y + torch.rand(1, generator=self.noise))])
+
+    trainer, twin = Trainer(), torch.Generator()
+    trainer.steps, trainer.noise = 0, torch.Generator()
+    trainer.step(*batch(0, NAN))
+    torch.rand(1, generator=twin)
+    assert_same([trainer.steps, trainer.noise.get_state()], [1, twin.get_state()])
+
+
 def test_a_gradient_spoiled_after_backward_is_not_called_transient():
     guard, model, optimizer = guarded()
 

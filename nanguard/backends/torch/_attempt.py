@@ -11,6 +11,7 @@ from nanguard.backends.torch import _clip, _consensus, _internals, _replay
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._gauge import Measurement, allow_for_scaler
 from nanguard.backends.torch._intake import scalar
+from nanguard.backends.torch._parameters import Named
 from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of
 from nanguard.backends.torch._tracing import tracer
 from nanguard.core.decision import NONFINITE, SPIKE, WARN
@@ -27,7 +28,6 @@ class Attempt:
 
     def __init__(self, gate: Gate, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
-        self.judged = False
         self.stage: Pairs = []  # what a replay must load, to see what the bad step saw
         self._gate = gate
         self._closure: _replay.Call | None = None
@@ -35,6 +35,7 @@ class Attempt:
         self._signs: Sequence[float] = ()
         # The first bad evaluation of a closure after its first, and how to repeat it.
         self._mishap: tuple[Measurement, Pairs, _replay.Call | None] | None = None
+        self._bad_points: list[object] = []
         self._abandoned = self._only_closure = False
 
     def expect(self, closure: _replay.Call | None) -> None:
@@ -52,12 +53,10 @@ class Attempt:
             gate.find_buffers()
         self.measurement = measurement = self._measure(loss, verify)
         self._judge()
-        self.judged = True
-        reading, _, verdict = self.ruling
-        if verdict.kind:
+        if self.ruling.verdict.kind:
             self._handle_incident(verified=verify)
-            reading, _, verdict = self.ruling
-        if not verdict.apply or reading.excused or measurement.overflowed:
+        if not self.ruling.verdict.apply or measurement.overflowed:
+            _internals.note_step_called(self.optimizer)
             return False
         if measurement.doubtful and self._undo is None:
             self._undo = Snapshot(self.optimizer, gate.parameters)
@@ -68,21 +67,28 @@ class Attempt:
             self._undo = Snapshot(self.optimizer, self._gate.parameters)
 
     def reconsider(self, loss: Any) -> None:
-        """A line search may back away from a bad point, so only its result is judged."""
+        """A line search may back away from a bad point, so only where it ends is judged."""
         with tracer.paused():
             measurement = self._measure(loss, verify=False, confer=False)
-            if self._mishap is None and measurement.evidence.reading().nonfinite:
-                stage = copies_of(self._gate.parameters.tensors)
-                self._mishap = measurement, stage, self._closure
+            if measurement.evidence.reading().nonfinite and self._gate.intake.ranks is None:
+                self._bad_points.append(self._point())
+                if self._mishap is None:
+                    stage = copies_of(self._gate.parameters.tensors)
+                    self._mishap = measurement, stage, self._closure
+
+    def _point(self) -> object:
+        """Enough of the weights to know them again."""
+        return scan_tensors(self._gate.parameters.names, self._gate.parameters.tensors).items()
 
     def abandon(self) -> bool:
         """After an error in the optimizer: True if a bad evaluation explains it."""
-        self._abandoned = self._mishap is not None and self._undo is not None
-        return self._abandoned and self._gate.monitor.policy.action != "warn"
+        can_undo = self._undo is not None and self._gate.monitor.policy.action != "warn"
+        self._abandoned = can_undo and self._mishap is not None
+        return self._abandoned
 
     def conclude(self) -> None:
         """Verifies the result where that is needed, and brings buffers and scaler in line."""
-        if self._undo is not None or self.ruling.verdict.kind or self._gate.buffers:
+        if self.ruling.verdict.kind or self._undo or self._gate.buffers:
             tracer.unseen(self._tidy_up)
 
     def _tidy_up(self) -> None:
@@ -104,7 +110,7 @@ class Attempt:
                 buffers.restore_if_spoiled()
         if gate.scaler is not None and not (verdict.apply or reading.fatal):
             # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
-            for flag in _internals.overflow_flags(gate.scaler, self.optimizer):
+            for flag in _internals.scaler_state(gate.scaler, self.optimizer)[1:]:
                 flag.zero_()
 
     def calls(self) -> tuple[list[_replay.Call], _replay.Call | None]:
@@ -148,7 +154,10 @@ class Attempt:
         verdict = self.ruling.verdict
         names, gradients = gate.parameters.gradients()
         if verdict.kind == NONFINITE:
-            self._mark_targets()
+            for buffers in gate.buffers:
+                self._mark(Role.BUFFER, measurement.evidence.faults, buffers.current())
+            if measurement.culprit is None:
+                self._mark(Role.GRADIENT, measurement.evidence.all_faults(), (names, gradients))
             if verdict.apply and gate.monitor.policy.replay:
                 self.stage = copies_of(gate.parameters.tensors, "cpu")
                 for buffers in gate.buffers:
@@ -174,11 +183,10 @@ class Attempt:
         gate, verdict = self._gate, self.ruling.verdict
         if verdict.apply and not self.measurement.overflowed:
             faults = undo.spoiled_since(self.optimizer)
-            if faults and gate.monitor.policy.action != "warn":
-                self._mark_result(faults)
+            self._mark(Role.RESULT, faults, (gate.parameters.names, gate.parameters.tensors))
             # Replicas reach the same result by themselves. Shards have to confer.
             failed = self._add_faults(faults, ask=gate.ranks is not None and gate.ranks.sharded)
-            if (failed or self._abandoned) and self._mishap is not None and gate.ranks is None:
+            if self._mishap and (failed or self._abandoned or self._point() in self._bad_points):
                 self.measurement, self.stage, self._closure = self._mishap
                 self._only_closure = True
                 self._judge(unfixable=True)
@@ -200,21 +208,10 @@ class Attempt:
         faults = self.measurement.evidence.faults
         return {fault.name for fault in faults if fault.role is Role.BUFFER}
 
-    def _mark_targets(self) -> None:
+    @staticmethod
+    def _mark(role: Role, faults: Sequence[Fault], among: Named) -> None:
         """Shows a running recorder what went bad outside the backward pass."""
-        if tracer.recorder is None:
-            return
-        bad = self._bad_buffers()
-        for buffers in self._gate.buffers:
-            for name, tensor in zip(*buffers.current(), strict=True):
-                if name in bad:
-                    tracer.target(Role.BUFFER, tensor)
-        if self.measurement.culprit is None:
-            for gradient in self._gate.parameters.gradients()[1]:
-                tracer.target(Role.GRADIENT, gradient)
-
-    def _mark_result(self, faults: Sequence[Fault]) -> None:
-        bad, parameters = {fault.name for fault in faults}, self._gate.parameters
-        for name, tensor in zip(parameters.names, parameters.tensors, strict=True):
-            if name in bad:
-                tracer.target(Role.RESULT, tensor)
+        bad = {fault.name for fault in faults if fault.role is role}
+        for name, tensor in zip(*among, strict=True):
+            if name in bad and tracer.recorder is not None:
+                tracer.recorder.target(role, tensor)

@@ -14,6 +14,7 @@ from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._parameters import Named, holds_data, local, plain_name
 from nanguard.backends.torch._tracing import tracer
 from nanguard.core.evidence import Fault, Role, faults_in
+from nanguard.core.shield import Shield
 from nanguard.core.stats import ScanResult
 
 # Masks and tables larger than this are copied again only when their version has changed.
@@ -21,6 +22,7 @@ _LARGE = 1 << 16
 
 _by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
 _awaiting_forward: set[int] = set()  # keys of `_by_model`
+_shield = Shield()
 
 
 class _Kept(NamedTuple):
@@ -161,7 +163,7 @@ def take_up_edits() -> None:
     if not _awaiting_forward:
         return
     _internals.set_forward_hook("buffers", None)
-    with tracer.paused():
+    with tracer.paused(), _shield("copying the buffers"):
         for key in list(_awaiting_forward):
             _awaiting_forward.discard(key)
             if (buffers := _by_model.get(key)) is not None:
@@ -170,7 +172,9 @@ def take_up_edits() -> None:
 
 def _before_forward(module: nn.Module, args: Any) -> None:
     # A hook on the model itself would be pickled, copied and scripted along with it.
-    if not torch.compiler.is_compiling() and (module.training or torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or _internals.inside_transform():
+        return
+    if module.training or torch.is_grad_enabled():
         take_up_edits()
 
 

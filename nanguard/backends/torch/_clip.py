@@ -73,8 +73,10 @@ def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
     while 0 < factor < _SMALLEST_FACTOR:
         multiply(values, _SMALLEST_FACTOR)
         factor /= _SMALLEST_FACTOR
+    # Converting the factor takes longer than a small product. It must not be rounded to 16 bits.
+    single = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
     for each in values:
-        each.mul_(factor)  # `_foreach_mul_` would first round the factor to a 16-bit dtype.
+        each.mul_(single if each.dtype is torch.float32 else factor)
 
 
 def zero_bad_elements(tensors: Sequence[torch.Tensor], limit: float) -> None:

@@ -56,6 +56,7 @@ class Gate:
         self._last_scaler: torch.amp.GradScaler | None = None
         self._snapshots: weakref.WeakKeyDictionary[_Ticket, Any] = weakref.WeakKeyDictionary()
         self._reached = False
+        self._calls_closure = True
         # Whether the optimizer moves the weights before its closure has had its last say.
         self._explores = isinstance(optimizer, torch.optim.LBFGS)
         self.attach(optimizer, models)
@@ -101,13 +102,11 @@ class Gate:
             return _replay.reach_update(closure)
         self._reached = True
         attempt = self._begin(optimizer)
-        if closure is not None:
+        if closure is not None and self._calls_closure:
             result = self._step_with_closure(attempt, closure, update, args, kwargs)
-        elif attempt.admit():
-            result = self._update(update, optimizer, args, kwargs)
         else:
-            result = None
-        self._end(attempt)
+            result = self._update(update, optimizer, args, kwargs) if attempt.admit() else None
+        self.guard._finish(self, attempt)
         return result
 
     def scaled_step(
@@ -123,7 +122,7 @@ class Gate:
             if not self._reached:
                 attempt = self._begin(optimizer)
                 attempt.admit()
-                self._end(attempt)
+                self.guard._finish(self, attempt)
             return result
         finally:
             self.scaler = None
@@ -135,11 +134,6 @@ class Gate:
             with tracer.paused():
                 self.monitor.snapshot_if_due(lambda: self._capture(optimizer))
         return Attempt(self, optimizer)
-
-    def _end(self, attempt: Attempt) -> None:
-        _internals.note_step_called(attempt.optimizer)
-        if attempt.judged:
-            self.guard._finish(self, attempt)
 
     def _update(
         self,
@@ -191,17 +185,22 @@ class Gate:
 
         if self._explores:
             attempt.prepare_undo()
-        args, kwargs = (
-            ((evaluate, *args[1:]), kwargs) if args else ((), {**kwargs, "closure": evaluate})
-        )
+        if args:
+            args = (evaluate, *args[1:])
+        else:
+            kwargs = {**kwargs, "closure": evaluate}
         try:
-            return self._update(update, attempt.optimizer, args, kwargs)
+            result = self._update(update, attempt.optimizer, args, kwargs)
         except _Withheld:
-            pass
+            return losses[0]
         except (ArithmeticError, IndexError, RuntimeError):
-            if not attempt.abandon():  # A line search can trip over a NaN that it has met.
-                raise
-        return losses[0]
+            if attempt.abandon():  # A line search can trip over a NaN that it has met.
+                return losses[0]
+            raise
+        if not losses:  # From now on, its steps are judged beforehand.
+            self._calls_closure = False
+            attempt.admit()
+        return result
 
     def _capture(self, optimizer: torch.optim.Optimizer) -> Any:
         dead, ranks = bool(self.gauge.dead_weights(optimizer)), self.ranks
@@ -212,18 +211,18 @@ class Gate:
         self._snapshots[ticket] = (
             Snapshot(optimizer, self.parameters, "cpu"),
             [(each, each.saved()) for each in self.buffers],
-            scaler and scaler.get_scale(),
+            scaler and scaler.state_dict(),
         )
         return ticket
 
     def _roll_back(self, ticket: _Ticket) -> None:
-        snapshot, buffers, scale = self._snapshots[ticket]
+        snapshot, buffers, scaling = self._snapshots[ticket]
         with tracer.paused():
             snapshot.restore(self._optimizer())
             for each, saved in buffers:
                 each.load(saved)
-            if scale:
-                _internals.loss_scale(self._last_scaler).fill_(scale)
+            if scaling and self._last_scaler is not None:
+                self._last_scaler.load_state_dict(scaling)
 
 
 def gate_of(optimizer: Any) -> Gate | None:

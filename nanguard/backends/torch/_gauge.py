@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any
@@ -28,7 +28,6 @@ _COLLAPSED_SCALE = 2.0**-8
 _WIDE = (torch.float64, torch.complex128)
 _FULL_RANGE = (*_WIDE, torch.float32, torch.complex64, torch.bfloat16)
 _MARGIN = 1e-3  # An update is safe while its size stays this far below the limit.
-_ON_HOST = frozenset({ScanResult, float})
 _DTYPE, _BEFORE = operator.attrgetter("dtype"), operator.attrgetter("before")
 
 
@@ -44,31 +43,28 @@ class Measurement:
 
 
 class _Download:
-    """Gathers what has to come from the devices, so that it comes in one transfer.
+    """Brings scans and scalars from their devices in one transfer.
 
-    Each list that it hands out holds host values after `finish`. On the CPU they all do already.
+    Each list that it is given holds host values after `finish`.
     """
 
     def __init__(self) -> None:
         self._scans: list[list[Any]] = []
         self._scalars: list[list[Any]] = []
 
-    def scans(self, scans: list[Scan]) -> list[ScanResult]:
-        if not _ON_HOST.issuperset(map(type, scans)):
-            self._scans.append(scans)
-        return scans
+    def scans(self, scans: Iterable[Scan]) -> list[ScanResult]:
+        self._scans.append(list(scans))
+        return self._scans[-1]
 
-    def scalars(self, scalars: list[Scalar]) -> list[float]:
-        if not _ON_HOST.issuperset(map(type, scalars)):
-            self._scalars.append(scalars)
-        return scalars
+    def scalars(self, scalars: Iterable[Scalar]) -> list[float]:
+        self._scalars.append(list(scalars))
+        return self._scalars[-1]
 
     def finish(self) -> None:
-        if self._scans or self._scalars:
-            results = collect(list(chain(*self._scans)), list(chain(*self._scalars)))
-            for lists, values in zip((self._scans, self._scalars), map(iter, results), strict=True):
-                for each in lists:
-                    each[:] = islice(values, len(each))
+        scans, scalars = collect(list(chain(*self._scans)), list(chain(*self._scalars)))
+        for lists, values in ((self._scans, iter(scans)), (self._scalars, iter(scalars))):
+            for each in lists:
+                each[:] = islice(values, len(each))
 
 
 class Gauge:
@@ -88,59 +84,48 @@ class Gauge:
     ) -> Measurement:
         """`stated` are losses that the script has named. `verify` adds the weights."""
         gradients = self._parameters.gradients()
-        now = scan_later(*gradients)
+        scan = scan_later(*gradients)
         clippings = self._clippings(gradients) if self._clips_seen != _clip.thread.serial else ()
         suspects, doubtful, rate = read_settings(optimizer)
         limit, narrow = _limits(gradients[1])
         if len(passes) == 1 and not (buffers or scaler or verify or suspects or doubtful or narrow):
-            plain = _plainly_sound(passes[0], stated, now, clippings, limit, rate)
+            plain = _plainly_sound(passes[0], stated, scan, clippings, limit, rate)
             if plain is not None:
                 return plain
 
-        download, scans, losses = _Download(), [now], []
-        for each in passes:
-            scans.append(each.gradients)
-            losses.append(download.scalars(each.losses))
-        for clipping in clippings:
-            scans.append(clipping.before)
-        for some in buffers:
-            scans.append(scan_later(*some.current()))
-        if verify:
-            scans.append(scan_later(*self._weights(optimizer)))
-        download.scans(scans)
-        stated = stated and download.scalars(stated)
-        settings = download.scalars(list(suspects.values())) if suspects else ()
-        scaling = download.scalars(_scaler_figures(scaler, optimizer)) if scaler else (1.0,)
+        download = _Download()
+        at_step = download.scans([scan])
+        delivered = download.scans(each.gradients for each in passes)
+        unclipped = download.scans(each.before for each in clippings)
+        buffer_scans = download.scans(scan_later(*each.current()) for each in buffers)
+        weights = download.scans([scan_later(*self._weights(optimizer))] if verify else [])
+        losses = [download.scalars(each.losses) for each in passes]
+        stated, settings = download.scalars(stated), download.scalars(suspects.values())
+        scaling = download.scalars(_internals.scaler_state(scaler, optimizer) if scaler else [1.0])
         download.finish()
 
-        results = iter(scans)  # in the order in which they were begun
-        now, delivered = next(results), list(islice(results, len(passes)))
-        scale = scaling[0]
-        if scaler and getattr(optimizer, "grad_scale", None) is not None:
-            now = _divided(now, scale)  # A fused optimizer unscales for itself.
-        if len(passes) > 1 and (first := _first_kept(delivered)):
-            passes, delivered, losses = passes[first:], delivered[first:], losses[first:]
-        stages = [_divided(delivered[-1], scale)] if passes else []
-        for clipping in clippings:
-            before = next(results)
-            if not (stages and before.finite and before.norm <= stages[0].norm):
-                stages.append(_renamed(before, clipping, gradients))
+        scale, *overflows = scaling
+        fused = getattr(optimizer, "grad_scale", None) is not None  # It unscales for itself.
+        now = _divided(at_step[0], scale if fused else 1.0)
+        kept = slice(_first_kept(delivered), None)
+        stages = [_divided(each, scale) for each in delivered[-1:]]
+        stages += map(_renamed, unclipped, clippings, repeat(gradients))
         worst = _worst([*stages, now])
-
-        faults: list[Fault] = []
-        for some in buffers:
-            faults += some.faults(next(results))
-        if verify:
-            faults += self._dead(next(results))
-        if suspects:
-            faults += chain(*map(scalar_faults, repeat(Role.RATE), suspects, settings))
+        faults = [
+            *chain(*map(Buffers.faults, buffers, buffer_scans)),
+            *chain(*map(self._dead, weights)),
+            *chain(*map(scalar_faults, repeat(Role.RATE), suspects, settings)),
+        ]
         clipped = bool(clippings) and worst.norm > limit >= now.norm
-        evidence = Evidence(_loss(stated, losses), worst, faults, limit, clipped)
-        doubtful = doubtful or narrow or _is_huge(rate, now.norm, limit)
-        measurement = Measurement(evidence, passes, now.norm, doubtful, any(scaling[1:]), scale)
-        if not (worst.finite and math.isfinite(evidence.loss or 0.0)):
-            measurement.culprit = _culprit(passes, delivered, losses)
-        return measurement
+        return Measurement(
+            Evidence(_loss(stated, losses[kept]), worst, faults, limit, clipped),
+            passes[kept],
+            now.norm,
+            doubtful or narrow or _is_huge(rate, now.norm, limit),
+            any(overflows),
+            scale,
+            _culprit(passes[kept], delivered[kept], losses[kept]),
+        )
 
     def dead_weights(self, optimizer: torch.optim.Optimizer) -> list[Fault]:
         return self._dead(scan_tensors(*self._weights(optimizer)))
@@ -192,12 +177,6 @@ def allow_for_scaler(measurement: Measurement) -> None:
             evidence.excused = True
         else:
             evidence.faults = [Fault(Role.SCALE, "loss scale", Stats(absmax=measurement.scale))]
-
-
-def _scaler_figures(
-    scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
-) -> list[torch.Tensor]:
-    return [_internals.loss_scale(scaler), *_internals.overflow_flags(scaler, optimizer)]
 
 
 def _is_huge(rate: float, norm: float, limit: float) -> bool:

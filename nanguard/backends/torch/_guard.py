@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import logging
+import os
 import threading
 import types
 import weakref
@@ -21,8 +24,9 @@ from nanguard.backends.torch._inquest import Inquest
 from nanguard.backends.torch._parameters import unwrapped
 from nanguard.backends.torch._replay import Call, Routine
 from nanguard.backends.torch._tracing import tracer
-from nanguard.core.incident import Diagnosis, NonFiniteError
+from nanguard.core.incident import Diagnosis, Incident, NonFiniteError
 from nanguard.core.monitor import Case
+from nanguard.core.policy import Policy
 from nanguard.diagnosis.investigator import Replay
 from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
@@ -31,6 +35,10 @@ Optimizer = TypeVar("Optimizer")
 Loss = TypeVar("Loss")
 
 _MOST_LOSSES = 1024
+_NOTHING_PROTECTED = (
+    "nanguard: this guard watches a step but protects no optimizer; "
+    "call guard.protect(optimizer, model)"
+)
 
 
 class _Thread(threading.local):
@@ -54,9 +62,14 @@ class Guard(BaseGuard):
     _rank = staticmethod(_ranks.rank)
     _distributed = staticmethod(_ranks.in_process_group)
 
-    @functools.wraps(BaseGuard.__init__)
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        super().__init__(policy, out=out, on_incident=on_incident)
         self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._observed = _Observed()
         self._routine: tuple[Any, Routine] | None = None
@@ -94,14 +107,18 @@ class Guard(BaseGuard):
         if not callable(step):
             raise TypeError(f"watch needs a function to wrap, not {type(step).__name__}")
         routine: Routine | None = None
+        is_method = inspect.isfunction(step) and step.__code__.co_varnames[:1] == ("self",)
 
         @functools.wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
             nonlocal routine
             if _thread.waiting is not None or replaying():
                 return step(*args, **kwargs)
-            # Not before the first call, when the names that the step uses are all bound.
-            routine = routine or Routine(step)
+            owner = args[0] if is_method and args else None
+            if routine is None or routine.owner is not owner:
+                routine = Routine(step, owner)  # Only now are all the names bound that it uses.
+                if not (self._monitors or self._session):
+                    logging.getLogger("nanguard").warning(_NOTHING_PROTECTED)
             take_up_edits()
             return _run_watched(Call(step, routine, args, kwargs), step, args, kwargs)
 
@@ -179,7 +196,7 @@ class Guard(BaseGuard):
         elif call is not None:
             call.updates += 1
         if inquest is None:
-            self._follow(gate)
+            tracer.after_update(gate, self._tracing(gate.monitor.step))
         elif _thread.waiting is None:
             self._report(inquest)
         else:
@@ -198,7 +215,7 @@ class Guard(BaseGuard):
             raise
         finally:
             self._inquest = None
-        self._follow(inquest.gate)
+        tracer.after_update(inquest.gate, self._tracing(inquest.gate.monitor.step))
 
     def _explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
         try:
@@ -206,9 +223,6 @@ class Guard(BaseGuard):
         finally:
             if self._inquest is not None:
                 self._inquest.release_ranks()
-
-    def _follow(self, gate: Gate) -> None:
-        tracer.after_update(gate, self._tracing(gate.monitor.step))
 
 
 class _Observed:

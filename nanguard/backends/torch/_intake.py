@@ -156,7 +156,7 @@ def _deliver(roots: list[torch.Tensor]) -> None:
         if root.numel() == 1 and root.is_floating_point():
             losses.append(scalar(root))
     for reference, hook_thread in list(_reached.items()):
-        if hook_thread not in _differentiating and _reached.pop(reference, None):
+        if hook_thread not in _differentiating and _reached.pop(reference, 0):
             intake = reference()
             if intake is not None:
                 intake._receive(losses)

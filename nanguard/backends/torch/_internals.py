@@ -17,6 +17,10 @@ multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Hides a hook's own operations from a recorder that it does not know of.
 unrecorded = torch.utils._python_dispatch._disable_current_modes
+# Within `vmap` and its like, a module's buffers are stand-ins.
+inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 def intercept(
@@ -82,7 +86,9 @@ def set_forward_hook(key: str, hook: Callable[..., None] | None) -> None:
 
 def allow_forward_hook() -> None:
     """Compiled modules warn that such a hook fires once more, which ours does not mind."""
-    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
+    # Each change of the filters lets the script's own warnings repeat.
+    if not any(getattr(each[1], "pattern", None) == _HOOK_WARNING for each in warnings.filters):
+        warnings.filterwarnings("ignore", _HOOK_WARNING)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -103,16 +109,13 @@ def rebind_step(wrapper: Any, optimizer: torch.optim.Optimizer) -> None:
         wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)
 
 
-def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor:
-    """`get_scale` would cost a host sync."""
-    return scaler._scale
+def scaler_state(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> list[Any]:
+    """The scale, then for each device a flag: will the scaler skip this update and back off?
 
-
-def overflow_flags(
-    scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
-) -> list[torch.Tensor]:
-    """One for each device: whether the scaler will skip this update and lower its scale."""
-    return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+    All are live tensors. `get_scale` would cost a host sync, and nothing public has the flags.
+    """
+    flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return [scaler._scale, *flags.values()]
 
 
 def may_leave_early(wrapper: torch.nn.Module) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
+import types
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +38,10 @@ thread = _Thread()
 class Routine:
     """What is known of a step function from its code."""
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Callable[..., Any], owner: Any = None) -> None:
+        """`owner` is the `self` of a method that was decorated in its class."""
+        self.owner = owner
+        step = step if owner is None else types.MethodType(step, owner)
         self.habits = Habits(step)
         self.generators = [each for each in Scope(step).values() if type(each) is torch.Generator]
 

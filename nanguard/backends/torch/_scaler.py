@@ -11,14 +11,15 @@ from nanguard.backends.torch._gate import gate_of
 from nanguard.diagnosis.replay import replaying
 
 _MOST_LOSSES = 16
+_wrapped: set[type] = set()
 
 
-@functools.cache
 def install(kind: type) -> None:
     """Wraps the class for good: a wrapper on a scaler would be pickled along with it."""
     for name, handler in (("scale", _scale), ("step", _step)):
-        if name in vars(kind):
+        if name in vars(kind) and kind not in _wrapped:
             setattr(kind, name, _internals.intercept(vars(kind)[name], handler))
+    _wrapped.add(kind)
 
 
 def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:

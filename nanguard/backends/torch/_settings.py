@@ -49,7 +49,7 @@ def _plainly_sound(group: dict[str, Any]) -> bool:
 
 def _numbers_in(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key in _CHECKED:
-        setting = group.get(key)
+        setting: Any = group.get(key)
         for value in setting if type(setting) in (tuple, list) else (setting,):
             if isinstance(value, torch.Tensor):
                 yield key, value.sum().item() if value.is_cpu else value.sum()

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.core.evidence import Role
 from nanguard.core.shield import Shield
 from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
@@ -41,7 +40,6 @@ class Tracer(threading.local):
         self._spent = False  # an update has been judged since the targets were marked
         self._idle = 0  # modules called in a row for evaluation
         self._asleep = False
-        self._key = f"tracer.{threading.get_ident()}"
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return _NOTHING if self.recorder is None else self.recorder.paused()
@@ -52,10 +50,6 @@ class Tracer(threading.local):
             return function(*args)
         with self.recorder.paused():
             return function(*args)
-
-    def target(self, role: Role, tensor: torch.Tensor) -> None:
-        if self.recorder is not None:
-            self.recorder.target(role, tensor)
 
     def trace_for(self, gate: Any) -> Trace | None:
         return self.recorder.trace if self.recorder and gate in self._clients else None
@@ -72,6 +66,8 @@ class Tracer(threading.local):
         """Sleeps through evaluation, which may last for hours and need never end in an update."""
         if torch.compiler.is_compiling() or replaying() or _internals.inside_backward():
             return
+        if self.recorder is None and not self._asleep:
+            return  # The hook is for another thread.
         self._idle = 0 if module.training or torch.is_grad_enabled() else self._idle + 1
         if not self._clients:
             self.stop()
@@ -112,7 +108,7 @@ class Tracer(threading.local):
     def stop(self, *, until_training: bool = False) -> None:
         self._asleep = until_training
         if not until_training:
-            _internals.set_forward_hook(self._key, None)
+            _internals.set_forward_hook("tracer", None)
         recorder, self.recorder = self.recorder, None
         self._stepped.clear()
         self._spent = False
@@ -128,7 +124,7 @@ class Tracer(threading.local):
         if self.recorder is not None:
             self.recorder.start()
             _internals.allow_forward_hook()
-            _internals.set_forward_hook(self._key, self.before_forward)
+            _internals.set_forward_hook("tracer", self.before_forward)
 
 
 tracer = Tracer()
