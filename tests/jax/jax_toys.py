@@ -57,7 +57,3 @@ def assert_skip_is_whole(guard, step, start):
 
 def summary(guard):
     return [(each.step, each.action) for each in guard.incidents]
-
-
-def source_of(diagnosis):
-    return diagnosis.source.partition("#")[2].strip()

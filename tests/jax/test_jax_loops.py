@@ -28,7 +28,7 @@ def test_an_epoch_in_one_scan_names_the_step_and_its_rows():
 
     start = weights(), tx.init(weights()), jnp.zeros(4)
     (params, _, mean), losses = lax.scan(body, start, np.stack(SPOILED))
-    np.testing.assert_allclose(params["w"], expected(), rtol=1e-5)
+    np.testing.assert_allclose(params["w"], expected(), atol=1e-6)
     assert np.isfinite(mean).all()
     assert np.isnan(losses).tolist() == [False, True, False, False]
 
@@ -64,9 +64,9 @@ def test_the_lanes_of_vmap_are_skipped_apart():
 
     four = [*CLEAN, batch(3)]
     spoiled, healthy = guard.watch(jax.jit(jax.vmap(run)))(np.stack([SPOILED, four]))
-    np.testing.assert_allclose(spoiled, expected(), rtol=1e-5)
+    np.testing.assert_allclose(spoiled, expected(), atol=1e-6)
     alone = train(make_step(PLAIN), (weights(), PLAIN.init(weights())), four)[0]["w"]
-    np.testing.assert_allclose(healthy, alone, rtol=1e-5)
+    np.testing.assert_allclose(healthy, alone, atol=1e-6)
     assert summary(guard) == [(1, "skip")]
 
 

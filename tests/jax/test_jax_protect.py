@@ -23,6 +23,7 @@ from jax_toys import (
     weights,
 )
 
+import nanguard
 from nanguard import NonFiniteError
 from nanguard.backends.jax import Guard, Policy, clip_by_global_norm
 
@@ -296,14 +297,13 @@ def test_large_updates_are_proved_or_verified(guard):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "gradient", "skipped"), [("float16", 0.0, True), ("bfloat16", 1.0, False)]
+    ("dtype", "gradient", "skipped"), [("float16", 9000.0, True), ("bfloat16", 1.0, False)]
 )
 def test_half_precision_results_are_verified(guard, dtype, gradient, skipped):
-    tx = guard.protect(optax.adam(0.1))
+    tx = guard.protect(optax.adam(0.1, eps=1e-4))
     params = np.ones(4, jnp.dtype(dtype))
     grads = np.full(4, gradient, "float16" if skipped else "float32")
-    updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
-    assert np.isfinite(updates).all()
+    assert nanguard.scan(jax.jit(tx.update)(grads, tx.init(params), params)).finite
     assert guard.skipped == skipped
 
 

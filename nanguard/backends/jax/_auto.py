@@ -47,7 +47,7 @@ class _Optimizer:
     def update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if nesting.depth:
             return update(*args, **kwargs)
-        if len(args) < 2 and not {"updates", "state"} <= {"updates", *kwargs}:
+        if len(args) < 2 and "state" not in kwargs:  # a custom one, with names of its own
             return nested(update, *args, **kwargs)
         _gradients.hooks.guard_bare = None
         return self._ward.update(update, *args, **kwargs)

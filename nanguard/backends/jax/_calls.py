@@ -20,6 +20,7 @@ from nanguard.backends.jax._rewrite import covers
 from nanguard.backends.jax._station import Station
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.journal import Journal, JournalReader
+from nanguard.core.losses import loss_value
 from nanguard.core.monitor import Case
 from nanguard.diagnosis.replay import replaying
 from nanguard.reporting.reporter import Batch
@@ -48,7 +49,7 @@ class Attempt(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sources: deque[Source] = deque(maxlen=_KEPT_SOURCES)
-        self.observed: Any = None  # the loss of the coming update
+        self.observed: float | None = None  # the loss of the coming update
         self.attempts: list[Attempt] | None = None  # of the watched step that is running
         self.batch: Callable[[], Batch] | None = None
         self.last: list[Attempt] = []
@@ -81,8 +82,8 @@ def _runner_for(parameters: dict[str, Any]) -> _internals.Runner | None:
 @_markers.marker.def_impl
 def _run_marker(*operands: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
     """A marker outside `jit`."""
-    if kind == _markers.LOSS and not replaying():
-        thread.observed = operands[0]
+    if kind == _markers.LOSS and tag is None and not replaying():
+        thread.observed = loss_value(operands[0])
     idle = kind not in (_markers.ENTER, _markers.LEAVE) or tag.tentative or replaying()
     if idle or (kind == _markers.ENTER and not tag.station.prepares):
         return _markers.passed_on(operands, kind, tag)
@@ -144,7 +145,7 @@ def _sources_for(stations: list[Station]) -> list[Source]:
 
 def _loss_so_far(sources: list[Source]) -> float | None:
     if thread.observed is not None:
-        return float(np.mean(np.asarray(thread.observed, np.float64)))
+        return thread.observed
     return sources[-1].loss() if sources else None
 
 
@@ -162,6 +163,8 @@ def _read(station: Station, program: Program, written: Journal) -> list[Case]:
     reader = JournalReader(monitor, program.layouts[station])
     cases = reader.read(Journal(counters, state, steps, incidents))
     station.guard._queue(monitor, ())
+    for case in cases if station.guard._distributed() else ():
+        case.evidence.origin = case.evidence.origin or 0  # so that one process speaks for all
     return cases
 
 
@@ -173,14 +176,17 @@ def _recover(
     sources: list[Source],
     cases: dict[Station, list[Case]],
 ) -> None:
-    from nanguard.backends.jax._replay import replay_for  # the recorder is seldom needed
-
     before = _undonated(program, args, results)
     stop = None
     for station, found in cases.items():
         for case in found:
-            replay = replay_for(program, head, before, sources, station, case)
+            replay = None
+            with station.guard._shield("the diagnosis"):
+                from nanguard.backends.jax._replay import replay_for  # seldom needed
+
+                replay = replay_for(program, head, before, sources, station, case)
             station.guard._queue(station.monitor, [case])
+            station.guard._splits = program.splits(before)
             try:
                 station.guard._settle(replay=replay, batch=_batch(program, before))
             except NonFiniteError as error:

@@ -13,9 +13,12 @@ import jax
 from nanguard.backends._guard import BaseGuard
 from nanguard.backends.jax import _calls, _gradients, _markers, _watch
 from nanguard.backends.jax._update import Ward
-from nanguard.core.incident import Incident
+from nanguard.core.incident import Diagnosis, Incident
 from nanguard.core.losses import loss_value
+from nanguard.core.monitor import Case
 from nanguard.core.policy import Policy
+from nanguard.diagnosis.investigator import Replay
+from nanguard.diagnosis.trace import Trace
 
 
 class Guard(BaseGuard):
@@ -38,6 +41,7 @@ class Guard(BaseGuard):
     ) -> None:
         super().__init__(policy, out=out, on_incident=on_incident)
         self._wards: dict[Any, Ward] = {}
+        self._splits: list[Any] = []  # of the call that is being settled
         _calls.install()
 
     def protect(self, tx: Any) -> Any:
@@ -125,6 +129,18 @@ class Guard(BaseGuard):
         if key not in self._wards:
             self._wards[key] = Ward(self)
         return self._wards[key]
+
+    def _explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
+        """A sharded `jit` computes as one device, so only the rows can tell which is at fault."""
+        diagnosis = super()._explain(case, trace, replay)
+        for sharding, shape in self._splits:
+            if diagnosis and diagnosis.rows and shape[0] == diagnosis.batch_size:
+                parts = [
+                    range(shape[0])[at[0]] for at in sharding.devices_indices_map(shape).values()
+                ]
+                case.evidence.origin = [diagnosis.rows[0] in part for part in parts].index(True)
+                break
+        return diagnosis
 
     @staticmethod
     def _rank() -> int:

@@ -18,7 +18,7 @@ from nanguard.backends.jax._rewrite import split_scan, split_while
 from nanguard.backends.jax._vocabulary import NEUTRAL
 from nanguard.core.evidence import Role
 from nanguard.diagnosis import vocabulary
-from nanguard.diagnosis.trace import Remap, Trace, Value
+from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 # Operations that people know by the library function that they called, not by the primitive.
@@ -147,6 +147,9 @@ class Interpreter:
             remap=remap,
             context=place.context,
         )
+        # It subtracts the largest term first, so the sum is 0 only if no term is left.
+        if op == "log" and "logsumexp" in origin.functions and operands[0].value.stats.finite:
+            record.finding = Finding("all-masked", "every term of a logsumexp is masked")
         self._origins.append(origin)
         return list(map(Held, arrays, record.outputs))
 

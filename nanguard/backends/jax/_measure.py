@@ -18,7 +18,7 @@ def widen(array: Any) -> Any:
 
 
 def vector(scalars: Sequence[Any], dtype: Any) -> Any:
-    """`jnp.stack` for a few scalars that share their work, which XLA would compile once for each."""
+    """`jnp.stack` for scalars that share their work, which XLA would compile once for each."""
     result = jnp.zeros(len(scalars), dtype)
     for at, each in enumerate(scalars):
         result = jnp.where(jnp.arange(len(scalars)) == at, jnp.astype(each, dtype), result)

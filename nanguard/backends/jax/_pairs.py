@@ -172,4 +172,8 @@ def _shared(one: list[str], other: list[str]) -> int:
 
 def dotted(name: str) -> str:
     """JAX's name of an argument, such as `state.stats['mean']`, as a dotted path."""
-    return ".".join(key for key in re.findall(r"\w+", name) if key not in ("value", "raw_value"))
+    first = re.match(r"\w*", name)
+    # These are the arguments of the wrappers that `pmap`, NNX and Equinox compile.
+    if first is None or re.fullmatch(r"|(flat_|pure_)?args|dynamic_(no)?donate", first.group()):
+        return ""
+    return ".".join([first.group(), *_path(name)])

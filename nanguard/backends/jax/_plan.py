@@ -80,7 +80,9 @@ def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | N
     gates = {node: _gate(node) for node in leaves}
     for node, gate in list(gates.items()):
         owned = [pair for pair in pairs if pair.owner is node]
-        if gate.tag.tentative and not owned:
+        # A sampler's leapfrog step also adds gradients to its state, but not where it took them.
+        descends = any(graph.ins[pair.old] in gate.given.params for pair in owned)
+        if gate.tag.tentative and not descends:
             del gates[node]
         elif gate.tag.bare and owned and set(node.outs).isdisjoint(graph.outs):
             _judge_after_applying(graph, gate, owned)

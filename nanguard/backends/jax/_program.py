@@ -44,6 +44,8 @@ class Program:
         self.whole = any(pair.role == _pairs.WEIGHT for pair in plan.pairs)
         self.loose = self._loose_results()
         self.donated = self._donated(parameters["donated_invars"])
+        self._shardings = [_placement(None, each) for each in parameters["in_shardings"]]
+        self._by_hand = any(node.op == "shard_map" for node in nodes)
         self.run = self._compile(parameters)
         self._iterations: dict[Plan, Any] = {}
 
@@ -69,6 +71,16 @@ class Program:
             journals.append(journal.Journal(counters, floats[at + 2 : at + width], *rings))
         losses = jnp.pad(floats[None, :2], ((0, len(self.rewriter.losses) - 1), (0, 0)))
         return Ledger(tuple(journals), head[3::width] > 0, losses.astype(float), jnp.float32(0))
+
+    def splits(self, args: Sequence[Any]) -> list[tuple[Any, tuple[int, ...]]]:
+        """The sharding and the shape of each argument that is data, and not on every device."""
+        state = {pair.old for pair in self.state}
+        found = [
+            (pinned or getattr(each, "sharding", None), np.shape(each))
+            for at, (pinned, each) in enumerate(zip(self._shardings, args, strict=True))
+            if at not in state and each is not None and not self._by_hand
+        ]
+        return [each for each in found if each[0] and not each[0].is_fully_replicated]
 
     def iteration(self, body: Plan) -> Any:
         """One turn of a loop, compiled by itself, for a replay to find its way with."""

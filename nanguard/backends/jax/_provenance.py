@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -16,7 +17,6 @@ from nanguard.backends.jax import _internals
 from nanguard.backends.jax._graph import Node
 from nanguard.backends.jax._update import nested
 from nanguard.core.sites import Site, site_among
-from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 _JAX = str(Path(jax.__file__).parent / "_")
@@ -24,6 +24,7 @@ _OWN = str(Path(__file__).parent)
 # The parts of JAX that users call by name. The rest is the machinery of tracing.
 _LIBRARY = re.compile(r"_src.(numpy|nn|scipy|ops|random|image|lax.linalg)\b(?!.ufunc_api)")
 _OPTAX_UPDATE = re.compile(r"optax.*:(update|update_fn|apply_updates)$")
+_PREPARING = frozenset({"reshape", "transpose", "move", "cast"})
 _INTERNAL_SCOPES = frozenset({"rematted_computation", "checkpoint", "shard_map"})
 
 
@@ -33,6 +34,7 @@ class Provenance(NamedTuple):
     phase: str
     call: Hashable  # the innermost call outside JAX, which a derivative shares with its operation
     differentiated: bool
+    functions: frozenset[str | None]  # of the libraries and the user, on the way here
 
 
 def provenance(node: Node) -> Provenance:
@@ -50,7 +52,8 @@ def provenance(node: Node) -> Provenance:
     )
     call = next(((code, at) for code, at, _ in frames if not _is_inner(code.co_filename)), None)
     module = ".".join(each for each in scopes if _is_module(each))
-    return Provenance(site, module or None, phase, call, "jvp" in transforms)
+    functions = frozenset(name for *_, name in frames)
+    return Provenance(site, module or None, phase, call, "jvp" in transforms, functions)
 
 
 def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:
@@ -94,7 +97,7 @@ def link_derivatives(trace: Trace, origins: list[Provenance]) -> None:
             record.phase, record.forward = "backward", latest.get(call)
         elif record.phase == "backward":
             record.forward = _forward_of(record, call, origins, touched) or latest.get(call)
-        elif record.op not in vocabulary.MOVES or record.op == "gather" or call not in latest:
+        elif record.op not in _PREPARING or call not in latest:
             latest[call] = record
             touched.update(((call, value), record) for value in record.inputs)
             touched.update(((call, value), record) for value in record.outputs)
@@ -103,18 +106,22 @@ def link_derivatives(trace: Trace, origins: list[Provenance]) -> None:
 
 
 def _early_derivatives(trace: Trace, origins: list[Provenance]) -> set[Record]:
-    """The forward records that serve only backward ones, but for the first of each call."""
+    """The forward records that serve only backward ones, and follow their call's own operation."""
+    followers = set()
+    for _, run in itertools.groupby(trace.records, lambda record: origins[record.index].call):
+        computing = itertools.dropwhile(lambda record: record.op in _PREPARING, run)
+        followers.update(itertools.islice(computing, 1, None))
     primal, derivative = {value for _, value in trace.targets}, set()
     found = set()
     for record in reversed(trace.records):
-        origin, at = origins[record.index], record.index
-        follows = origin.differentiated and at > 0 and origins[at - 1].call == origin.call
+        follows = origins[record.index].differentiated and record in followers
         serves = primal.isdisjoint(record.outputs) and not derivative.isdisjoint(record.outputs)
         if record.phase == "forward" and follows and serves:
             found.add(record)
-        (derivative if record.phase == "backward" or record in found else primal).update(
-            record.inputs
-        )
+        if record.phase == "backward" or record in found:
+            derivative.update(record.inputs)
+        elif record.op != "move" or not primal.isdisjoint(record.outputs):
+            primal.update(record.inputs)  # but not for `scan` stacking what it saves
     return found
 
 

@@ -92,8 +92,9 @@ class Rewriter:
         at = list(self.layouts).index(station)
         journal = ledger.journals[at]
         verify = ledger.verify[at] | (journal.counters[0] % station.policy.snapshot_every == 0)
-        loss = jnp.where(self._rows(station), ledger.losses, 0).sum(axis=0)
-        loss = loss.at[0].divide(jnp.where(ledger.scale > 0, ledger.scale, 1))
+        # What `jax.grad` saw includes any loss scale; what the user showed does not.
+        losses = ledger.losses.at[1:, 0].divide(jnp.where(ledger.scale > 0, ledger.scale, 1))
+        loss = jnp.where(self._rows(station), losses, 0).sum(axis=0)
         return Setting(journal, self.layouts[station], verify, loss, ledger.scale, self.devices)
 
     def _judge(self, gate: Gate, ledger: Ledger, values: Values) -> tuple[Ledger, Outcome]:

@@ -1,0 +1,112 @@
+"""The recorder follows a fault through JAX's transformations, to the line marked `# here`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax_toys import batch, loss_fn, weights
+
+import nanguard
+
+X = batch(0)
+X[3] = 0
+
+
+def root_of_square(h):
+    return jnp.sqrt(h * h)  # here
+
+
+def in_scan(h):
+    return lax.scan(lambda h, _: (h * 2, root_of_square(h)), h, length=2)[1][1]
+
+
+def in_cond(h):
+    return lax.cond(h.size > h[3], root_of_square, jnp.sin, h)
+
+
+def in_while(h):
+    def body(carry):
+        return carry[0] + 1, 1 / (h + carry[0] - 1)  # here
+
+    return h + lax.while_loop(lambda c: c[0] < 2, body, (0.0, h))[1]
+
+
+@jax.custom_jvp
+def with_own_derivative(h):
+    return h
+
+
+@with_own_derivative.defjvp
+def _(primals, tangents):
+    slope = 1 / primals[0]  # here
+    return primals[0], tangents[0] * slope
+
+
+def all_masked(h):
+    return jax.nn.logsumexp(jnp.where(X != 0, h[:, None], -jnp.inf), axis=1)  # here
+
+
+def hidden(h):
+    return jnp.where(h != 0, jnp.log(h * h), 0)  # here
+
+
+CASES = [
+    (in_scan, "singularity", "backward", "sqrt"),
+    (in_cond, "singularity", "backward", "sqrt"),
+    (jax.vmap(root_of_square), "singularity", "backward", "sqrt"),
+    (jax.checkpoint(root_of_square), "singularity", "backward", "sqrt"),
+    (with_own_derivative, "singularity", "backward", "div"),
+    (lambda h: h + in_while(lax.stop_gradient(h)), "singularity", "forward", "div"),
+    (all_masked, "all-masked", "forward", "log"),
+    (hidden, "masked-branch", "backward", "log"),
+]
+
+
+@pytest.mark.parametrize("compile_", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+@pytest.mark.parametrize(("layer", "cause", "phase", "op"), CASES)
+def test_the_line_the_cause_and_the_row(compile_, layer, cause, phase, op):
+    gradient = compile_(jax.grad(lambda params, x: layer(x @ params["w"]).sum()))
+    found = nanguard.explain(gradient, weights(), X)
+    assert (found.cause, found.phase, found.op, found.rows) == (cause, phase, op, [3])
+    assert found.source.endswith("# here")
+
+
+def test_the_iteration_is_named():
+    assert "iteration 1 of while_loop" in nanguard.explain(in_while, jnp.array(X[:, 0])).detail
+
+
+def test_the_function_runs_once_on_real_values():
+    seen = []
+
+    def step(params, x):
+        seen.append(float(loss_fn(params, x)))
+        return seen[-1]
+
+    assert nanguard.explain(step, weights(), batch(0)) is None
+    assert seen == [pytest.approx(float(loss_fn(weights(), batch(0))))]
+    found = nanguard.explain(step, weights(), batch(0, 6))
+    assert (found.cause, found.rows) == ("bad-input", [6])
+
+
+def test_a_bad_weight_is_told_from_bad_data():
+    model = nn.Dense(1, use_bias=False)
+    broken = {"params": {"kernel": jnp.full((4, 1), jnp.nan)}}
+    loss = jax.jit(lambda x, anything: model.apply(anything, x).sum())
+    loss(X, broken)  # traced before, as it would be in a run
+    found = nanguard.explain(jax.grad(loss, argnums=1), X, broken)
+    assert (found.cause, found.module) == ("bad-parameter", "Dense")
+    assert "params.kernel" in found.detail
+
+
+def test_an_unguarded_update_is_its_own_phase():
+    tx = optax.sgd(lambda step: jnp.sqrt(step - 1.0))
+    found = nanguard.explain(lambda g: tx.update(g, tx.init(g))[0], jnp.ones(4))
+    assert (found.cause, found.phase) == ("domain", "update")
+
+
+def test_explain_refuses_tracers():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: nanguard.explain(jnp.log, x))(np.ones(2))

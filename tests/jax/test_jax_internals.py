@@ -1,0 +1,92 @@
+"""What nanguard assumes of JAX's private API. A failure here names what a new JAX has changed."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import api, pjit
+from jax.sharding import PartitionSpec as P
+
+from nanguard.backends.jax import Guard, _internals
+
+
+def test_every_call_that_is_taken_over_comes_back_and_no_other(monkeypatch):
+    for owner, name in [
+        (pjit, "_pjit_call_impl_python"),
+        (pjit, "_run_python_pjit"),
+        (jax.stages.Traced, "lower"),
+        (jax.stages.Lowered, "compile"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    asked, answer = [], jnp.array([7.0])
+
+    def runner_for(parameters):
+        asked.append(parameters["name"])
+        return (lambda x: [answer]) if parameters["name"] == "taken" else None
+
+    def taken(x):
+        return x
+
+    def left(x):
+        return x + 1
+
+    _internals.intercept_jit(runner_for)
+    taken, left = jax.jit(taken), jax.jit(left)
+    for call in (taken, taken, jax.vmap(taken), taken.lower(answer).compile()):
+        assert call(answer) == 7
+    left(answer)
+    asked.clear()
+    assert left(answer) == 8
+    assert asked == []
+
+
+def test_grad_looks_vjp_up_on_each_call(monkeypatch):
+    monkeypatch.setattr(api, "vjp", api.vjp)
+    made_before = jax.grad(jnp.sin)
+    _internals.intercept_grad(lambda vjp, fun, x, **options: vjp(jnp.cos, x, **options))
+    assert made_before(0.0) == 0
+
+
+def test_a_donated_array_can_be_revived():
+    array = jnp.zeros(2)
+    array.delete()
+    _internals.revive(array, jnp.ones(2))
+    assert array.tolist() == [1, 1]
+
+
+def test_equations_know_their_line_and_their_transformations():
+    def loss(x):
+        assert not _internals.at_top_level()
+        with jax.named_scope("layer"):
+            return jax.lax.sin(x)
+
+    last = jax.make_jaxpr(jax.grad(loss))(1.0).eqns[-1]
+    assert _internals.scopes_of(last.source_info.name_stack) == (["layer"], ["transpose", "jvp"])
+    lines = [
+        _internals.line_of(*each) for each in _internals.frames_of(last) if each[0] is loss.__code__
+    ]
+    assert lines == [inspect.getsourcelines(loss)[1] + 3]
+    assert _internals.at_top_level()
+
+
+def test_the_interceptor_sees_into_shard_map():
+    seen = []
+
+    def body(x):
+        assert _internals.varying_axes(jax.typeof(x)) == {"i"}
+        return x
+
+    def run(primitive, args, params):
+        seen.append(primitive.name)
+        return primitive.bind(*args, **params)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("i",))
+    with _internals.Interceptor(run).active():
+        result = jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=P("i"))(np.ones(2))
+    assert (result.tolist(), seen[-1]) == ([1, 1], "jit")
+
+
+def test_a_guard_leaves_other_jaxprs_alone():
+    Guard().watch(jax.grad(jnp.sin))(1.0)
+    assert "nanguard" not in str(jax.make_jaxpr(jax.grad(jnp.sin))(1.0))
