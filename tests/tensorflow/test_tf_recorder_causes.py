@@ -418,6 +418,32 @@ def in_a_compiled_function(x, h):
     return block(h + 1) + block(h)
 
 
+@case("singularity", graph=False)
+def in_a_concrete_function(x, h):
+    @tf.function(input_signature=[tf.TensorSpec((None, 4))])
+    def block(value):
+        return tf.math.log(value)  # <-
+
+    return block.get_concrete_function()(h)
+
+
+@case("singularity")
+def in_a_vectorized_function(x, h):
+    return tf.vectorized_map(tf.math.log, h)  # <-
+
+
+@case("empty-reduction", None)
+def mean_of_an_empty_segment(x, h):
+    ids = [0, 0, 1, 1, 3, 3]
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(h), ids, 4)
+    return tf.math.unsorted_segment_sum(h, ids, 4) / counts  # <-
+
+
+@case("all-masked", graph=False)
+def keras_logsumexp_of_padding(x, h):
+    return keras.ops.logsumexp(tf.where(x > 0, h, -np.inf), axis=1)  # <-
+
+
 @case("infeasible")
 def ctc_with_too_few_frames(x, h):
     logits = tf.tile(h[None], (3, 1, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _recorder_internals as internals
+from nanguard.backends.tensorflow._recorder_graph import GraphRecorder, Slot
 from nanguard.backends.tensorflow._recorder_ops import (
     Call,
     Place,
@@ -75,7 +77,22 @@ class EagerLog:
             self.values.bind(tensor, value)
         if custom is not None:
             self._forwards[custom[1]] = record
+        if record.op == "other" and place.phase == "forward" and not record.finite:
+            self._look_inside(call._replace(inputs=inputs), place, caller)
         return record
+
+    def _look_inside(self, call: Call, place: Place, caller: FrameType) -> None:
+        """Some functions stay compiled: `tf.vectorized_map`, a concrete one, a loaded model."""
+        graph = internals.called_graph(call.op_type, caller)
+        if graph is None or any(each is None for each in call.inputs):
+            return
+        slots = [Slot(each, (self.values.of_tensor(each),)) for each in call.inputs]
+        # If it cannot run one operation at a time, it is blamed as a whole.
+        with contextlib.suppress(Exception), internals.untaped():
+            results = GraphRecorder(self._trace, place.site).run_graph(graph, slots)
+            for tensor, result in zip(call.outputs, results, strict=True):
+                if holds_numbers(tensor.dtype) and not result.values[0].stats.finite:
+                    self.values.bind(tensor, result.values[0])
 
     def _add_assignment(self, call: Call, variables: list[tf.Variable], caller: FrameType) -> None:
         given = [each for each in call.inputs if holds_numbers(each.dtype)]

@@ -23,6 +23,7 @@ from nanguard.backends.tensorflow._recorder_ops import (
     holds_numbers,
 )
 from nanguard.backends.tensorflow._recorder_stack import Stack, read_traceback
+from nanguard.core.sites import Site
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 NESTING = frozenset(
@@ -40,8 +41,11 @@ class Slot(NamedTuple):
 
 
 class GraphRecorder:
-    def __init__(self) -> None:
-        self.trace = Trace("tensorflow")
+    """`site` stands in where operations have no line, as those of a loaded model."""
+
+    def __init__(self, trace: Trace, site: Site | None = None) -> None:
+        self.trace = trace
+        self._site = site
         self._records: dict[tf.Operation | None, Record] = {}
         self._stacks: dict[tf.Operation, Stack] = {}
         self._forward_graphs: dict[tf.Graph, tf.Graph] = {}  # by the graph of their derivative
@@ -89,22 +93,22 @@ class GraphRecorder:
         if op.type.endswith("While"):
             return self._run_loop(*graphs, inputs=inputs)
         if op.type.endswith("Call"):
-            return self._run_graph(graphs[0], inputs)
+            return self.run_graph(graphs[0], inputs)
         choice = int(not inputs[0].array) if op.type.endswith("If") else int(inputs[0].array)
-        return self._run_graph(graphs[choice if 0 <= choice < len(graphs) else -1], inputs[1:])
+        return self.run_graph(graphs[choice if 0 <= choice < len(graphs) else -1], inputs[1:])
 
     def _run_loop(self, condition: Any, body: Any, *, inputs: Sequence[Slot]) -> list[Slot]:
         outer, state = self._iteration, list(inputs)
         try:
             for self._iteration in itertools.count():
-                if not self._run_graph(condition, state)[0].array:
+                if not self.run_graph(condition, state)[0].array:
                     break
-                state = self._run_graph(body, state)
+                state = self.run_graph(body, state)
         finally:
             self._iteration = outer
         return state
 
-    def _run_graph(self, graph: Any, inputs: Sequence[Slot]) -> list[Slot]:
+    def run_graph(self, graph: Any, inputs: Sequence[Slot]) -> list[Slot]:
         slots = {tensor.name: slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
         for op in ancestors(graph.outputs, slots):
             if op.outputs[0].name not in slots:
@@ -137,7 +141,7 @@ class GraphRecorder:
         if stack.backward:
             return Place("backward", stack.site, None, self._records.get(self._forward_of(op)))
         phase = "update" if stack.updating else "forward"
-        return Place(phase, stack.site, op.name.rpartition("/")[0] or None)
+        return Place(phase, stack.site or self._site, op.name.rpartition("/")[0] or None)
 
     def _forward_of(self, op: tf.Operation) -> tf.Operation | None:
         """Within a function, only a derivative's name leads back."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops import (
     control_flow_util,
@@ -56,6 +57,16 @@ def custom_gradient_call(frame: FrameType | None) -> tuple[str, int] | None:
             if "grad_fn" not in frame.f_locals:  # the function is still running
                 return None
             return frame.f_locals["f"].__name__, derivative_key(frame)
+        frame = frame.f_back
+    return None
+
+
+def called_graph(op_type: str, frame: FrameType | None) -> Any:
+    """The graph of the compiled function that an operation, run from `frame`, has called."""
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow."):
+        function = frame.f_locals.get("self")
+        if isinstance(function, atomic_function.AtomicFunction):
+            return function.graph if tf.compat.as_str(function.name) == op_type else None
         frame = frame.f_back
     return None
 

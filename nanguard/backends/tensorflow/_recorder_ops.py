@@ -40,7 +40,7 @@ _OP_TYPES = {
     "MirrorPad Tile BroadcastTo Fill ReverseV2 ReverseSequence Roll ScatterNd TensorScatterUpdate "
     "DynamicStitch DynamicPartition Diag DiagPart MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 "
     "MatrixBandPart SpaceToDepth DepthToSpace SpaceToBatchND BatchToSpaceND IdentityN PadV2",
-    "sum": "Sum Any All",
+    "sum": "Sum Any All SegmentSum UnsortedSegmentSum",
     "prod": "Cumprod",
     "max": "Max Min ArgMax ArgMin",
     "norm": "EuclideanNorm",
@@ -72,9 +72,8 @@ _FAMILIAR = {
 }
 # Functions that TensorFlow builds from several operations, of which the user wrote none.
 _COMPOSITES = frozenset(
-    "norm l2_normalize reduce_std reduce_variance reduce_logsumexp moments logdet global_norm "
-    "clip_by_norm clip_by_global_norm log_poisson_loss sigmoid_cross_entropy_with_logits "
-    "softmax_cross_entropy_with_logits batch_normalization embedding_lookup".split()
+    "norm global_norm std reduce_std reduce_variance logsumexp reduce_logsumexp embedding_lookup "
+    "softmax_cross_entropy_with_logits".split()
 )
 # Arguments that say how to operate. They are no data, and carry no batch axis.
 _SETTINGS = frozenset(
@@ -173,7 +172,7 @@ def _data_positions(call: Call) -> list[int]:
 def _axes(op: str, call: Call) -> list[int] | None:
     if op in vocabulary.SOFTMAXES:
         return [len(call.outputs[0].shape) - 1]
-    if op == "transpose" or op in vocabulary.REDUCTIONS:
+    if op == "transpose" or (op in vocabulary.REDUCTIONS and "Segment" not in call.op_type):
         rank = max(len(call.inputs[0].shape), 1)
         return [int(axis) % rank for axis in np.ravel(call.inputs[1])]
     return None
@@ -183,12 +182,12 @@ def _remap(call: Call, positions: list[int]) -> Remap:
     """Runs the move again on other arrays. Of the call it keeps the indices alone."""
     kept = [None if _is_inexact(each) else np.array(each) for each in call.inputs]
     op_type, count = call.op_type, len(call.outputs)
-    attributes = {
+    widened = {
         name: [tf.float64] * count if op_type == "IdentityN" else tf.float64
         for name in ("T", "Tparams")
         if name in call.attributes
     }
-    attributes = call.attributes | attributes
+    attributes: dict[str, Any] = {**call.attributes, **widened}
     if op_type.startswith("Resource"):
         op_type, attributes, kept = _as_plain_gather(call, kept)
 
@@ -226,8 +225,8 @@ def _honest_outputs(call: Call, inputs: list[Value]) -> Sequence[Any]:
 
 
 def _finding(record: Record, call: Call) -> Finding | None:
-    if (record.op, record.name) == ("log", "reduce_logsumexp") and record.inputs[0].stats.finite:
-        detail = "every position of a row is masked, so reduce_logsumexp has only -inf to sum"
+    if record.op == "log" and record.name.endswith("logsumexp") and record.inputs[0].stats.finite:
+        detail = f"every position of a row is masked, so {record.name} has only -inf to sum"
         return Finding("all-masked", detail)
     return _ctc_finding(call) if record.op == "ctc" else None
 

@@ -50,7 +50,7 @@ class _Step:
     """Tensors go by name, since they cannot be hashed."""
 
     def __init__(self, graph: tf.Graph, fed: set[str]) -> None:
-        self.recorder = GraphRecorder()
+        self.recorder = GraphRecorder(Trace("tensorflow"))
         self.fed = fed
         self.arrays: dict[str, Any] = {}
         self._graph = graph
