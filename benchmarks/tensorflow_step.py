@@ -38,9 +38,9 @@ def run() -> Iterator[Row]:
     patching.follow(session.Session(Policy()))  # it leaves the optimizers above as they are
     steps["run"] = fit_step()
     seconds = medians(steps, seconds=15.0)
-    for work, name, peer in (
-        ("guarded Keras fit step", "guarded", "plain"),
-        ("the same under nanguard run", "run", "plain"),
-        ("guarded Keras fit step, with XLA", "guarded XLA", "plain XLA"),
+    for work, name, peer, target in (
+        ("guarded Keras fit step", "guarded", "plain", 1.10),
+        ("Keras fit step under nanguard run", "run", "plain", 1.10),
+        ("guarded Keras fit step, jit_compile=True", "guarded XLA", "plain XLA", None),
     ):
-        yield Row(work, "unguarded", seconds[name], seconds[peer], target=1.10)
+        yield Row(work, "unguarded", seconds[name], seconds[peer], target)

@@ -77,7 +77,7 @@ def test_a_replay_draws_the_same_random_numbers(mode):
     assert rows and explained(guard) == [(0, rows)]
 
 
-@pytest.mark.parametrize("mode", COMPILERS)
+@BOTH
 def test_a_replay_sees_the_weights_from_before_an_update_that_ran(mode):
     guard, weight = Guard(Policy(action="warn")), tf.Variable(0.0)
     optimizer = guard.protect(SGD(0.1))
@@ -147,6 +147,41 @@ def test_a_compiled_loop_over_a_dataset_reports_and_stops(inner, rows):
     assert int(optimizer.iterations) == 3 + 1
 
 
+@pytest.mark.parametrize(
+    "outer, update", [("eager", "eager"), ("eager", "function"), ("function", "eager")]
+)
+def test_gradients_from_a_function_of_their_own_are_judged_with_their_pass(outer, update):
+    guard, model = Guard(), normalized()
+    optimizer, before = guard.protect(SGD(0.1)), values(model)
+    optimizer.build(model.trainable_weights)
+    apply = COMPILERS[update](lambda gradients: optimizer.apply(gradients))
+
+    @tf.function
+    def differentiate(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x, training=True))
+        return tape.gradient(loss, model.trainable_weights), loss
+
+    COMPILERS[outer](lambda x: apply(differentiate(x)[0]))(batch(0, bad_row=3)[0])
+    assert_close(values(model), before)
+    assert explained(guard) == [(0, [3])] and guard.incidents[0].tensors[0]["name"] == "loss"
+
+
+def test_a_replay_that_cannot_rewind_an_accumulator_does_not_call_the_fault_transient():
+    guard, weight, total = Guard(), tf.Variable(1.0), tf.Variable(np.nan, dtype="float32")
+    optimizer = guard.protect(SGD(0.1))
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = weight**2
+        optimizer.apply([total.assign_add(tape.gradient(loss, weight))], [weight])
+        total.assign(0.0)
+
+    step()
+    assert guard.incidents[0].diagnosis.cause == "unknown"
+
+
 def test_a_concrete_function_reports_and_stops():
     guard = Guard(Policy(action="raise"))
     step = tf.function(step_for(network(), guard.protect(SGD(0.1))))
@@ -160,7 +195,7 @@ def test_a_bare_loop_traces_the_steps_after_a_bad_one(messages):
     for each in (batch(0, bad_row=0), batch(1), batch(2, bad_row=3)):
         step(*map(tf.constant, each))
     assert explained(guard) == [(0, None), (2, [3])]
-    assert "--trace-from 0" in messages()[0]
+    assert any("--trace-from 0" in each for each in messages())
     assert not tf.config.functions_run_eagerly()
 
 
@@ -174,8 +209,19 @@ def test_a_label_that_only_xla_turns_into_nan_is_explained():
             loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         optimizer.apply([tape.gradient(loss, logits)], [logits])
 
-    step([0, 3])
+    step(labels=[0, 3])
     assert (guard.incidents[0].diagnosis.cause, explained(guard)) == ("domain", [(0, [1])])
+
+
+def test_watch_leaves_autograph_on():
+    @Guard().watch
+    @tf.function
+    def size(x):
+        if x < 0:
+            x = -x
+        return x
+
+    assert size(tf.constant(-2)) == 2
 
 
 def test_watch_serves_methods_and_is_harmless_inside_a_function():

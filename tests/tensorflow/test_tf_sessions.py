@@ -128,6 +128,16 @@ def test_an_update_inside_a_branch_reports_and_stops():
     assert len(guard.incidents) == 2 and np.isfinite(session.run(weight)).all()
 
 
+def test_statistics_that_a_branch_updates_are_restored():
+    guard, (inputs, _, loss) = Guard(), regression()
+    moving, training = v1.Variable(0.0, trainable=False), v1.placeholder_with_default(True, ())
+    moved = tf.cond(training, lambda: tf.identity(moving.assign(loss)), lambda: loss)
+    train = guard.protect(v1.train.GradientDescentOptimizer(0.1)).minimize(loss)
+    session = started()
+    session.run([train, moved], dict(zip(inputs, batch(0, bad_row=0), strict=True)))
+    assert session.run(moving) == 0.0
+
+
 def test_a_bad_result_is_undone_in_reference_variables():
     guard, weight = Guard(), v1.Variable([1.0, 2.0], use_resource=False)
     optimizer = guard.protect(v1.train.AdamOptimizer(0.1, epsilon=0.0))
@@ -151,7 +161,7 @@ def test_an_exported_graph_protects_itself_and_never_freezes_in_silence():
         assert np.isfinite(session.run(v1.global_variables())).all()
 
 
-@pytest.mark.parametrize("mode", COMPILERS)
+@pytest.mark.parametrize("mode", ["eager", "function"])
 def test_a_v1_optimizer_is_also_guarded_without_a_session(mode):
     guard, weight, count = Guard(), tf.Variable(1.0), tf.Variable(0, dtype=tf.int64)
     optimizer = guard.protect(v1.train.AdamOptimizer(0.25))

@@ -13,6 +13,7 @@ _ASSIGNMENTS = frozenset(
     for suffix in ("", "VariableOp")
 )
 _PASS_THROUGH = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter", "Identity"})
+_NESTING = frozenset({"If", "Case", "While", "StatefulPartitionedCall"})
 _PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 _DRAWS = ("IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext", "PyFunc", "EagerPyFunc")
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial")
@@ -62,6 +63,13 @@ def assigned_by(op: tf.Operation) -> tf.Operation | None:
     while target.type in _PASS_THROUGH:
         target = target.inputs[0].op
     return target
+
+
+def may_write(op: tf.Operation) -> list[tf.Operation | None]:
+    """The same, and the variables that it passes to a branch, a loop or a function."""
+    if op.type in _NESTING:
+        return [each.op for each in op.inputs if each.dtype == tf.resource]
+    return [assigned_by(op)]
 
 
 def at_top_level(node: Any) -> bool:

@@ -21,6 +21,8 @@ def install() -> None:
 
     def on_new_optimizer(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
+        for monitor in guard._monitors.keys() - {gate.monitor for gate in guard._gates}:
+            guard._drop_monitor(monitor)  # of optimizers that have been freed
         if not isinstance(optimizer, tuple(wrappers)):
             protected.setdefault(optimizer, Protection(guard))  # the script's `protect` replaces it
 

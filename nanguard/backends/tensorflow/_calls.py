@@ -11,7 +11,16 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals, _listeners, _replay, _steps, _tracing
 from nanguard.backends.tensorflow._dispatch import protected
 from nanguard.backends.tensorflow._hooks import hook_method, replaced
-from nanguard.backends.tensorflow._passes import Notes, current_notes, eager, note, notes_of
+from nanguard.backends.tensorflow._passes import (
+    Backward,
+    Notes,
+    Pass,
+    current_notes,
+    current_pass,
+    eager,
+    note,
+    notes_of,
+)
 from nanguard.backends.tensorflow._stash import Call, Excerpt, Stash, can_stash
 from nanguard.diagnosis.replay import ReplayEnd
 
@@ -32,9 +41,11 @@ def _on_function_call(original: Any, function: Any, /, *args: Any, **kwargs: Any
         with replaced(notes, "calling", Call(function, args, kwargs)):
             return original(function, *args, **kwargs)
     step, replay = _steps.local.step, _replay.local.replay
-    if replay is not None or eager.current.recorder is not None:
+    traced = replay is not None or eager.current.recorder is not None
+    if traced and tf.config.functions_run_eagerly():
         args, kwargs = _replay.as_traced(function, args, kwargs)
-    if replay is not None or (step is not None and step.replayable):
+        return original(function, *args, **kwargs)
+    if step is not None and step.replayable:
         return original(function, *args, **kwargs)
     return _steps.Step(Call(function, args, kwargs)).run(functools.partial(original, function))
 
@@ -45,6 +56,9 @@ def _on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> A
     if notes is None:
         return original(function, *args, **kwargs)
     run = functools.partial(original, function, *args, **kwargs)
+    unfinished = notes.passes.get(0)
+    if protected and unfinished is not None and unfinished.backwards:
+        run = functools.partial(_carry_over, unfinished, function.graph, run)
     if not tf.executing_eagerly():
         return _call_in_graph(notes, run)
     step = _steps.local.step
@@ -57,6 +71,24 @@ def _on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> A
         bad = _steps.after_graph(list(notes.gates))
     for alarm in notes.alarms:
         alarm.answer(bad)
+    return result
+
+
+def _carry_over(inner: Pass, graph: tf.Graph, run: Callable[[], Any]) -> Any:
+    """Runs a function that takes gradients and leaves the update to its caller."""
+    found = current_pass()
+    if not found.tapes:
+        found.open(inner.origin)
+        found.source = _steps.local.step
+    for buffer in inner.buffers.values():
+        found.note_write(buffer.written)
+    result = run()
+    values = filter(tf.is_tensor, tf.nest.flatten(result, expand_composites=True))
+    outputs = zip(graph.outputs, values, strict=False)  # each output is an Identity
+    returned = {id(each.op.inputs[0]): value for each, value in outputs if each.op.inputs}
+    for each in inner.backwards:
+        losses = [returned[id(loss)] for loss in each.losses if id(loss) in returned]
+        found.backwards.append(Backward(losses, each.keys, {}, lambda: None, inner.origin))
     return result
 
 
@@ -81,7 +113,7 @@ def _before_graph(notes: Notes) -> None:
     for written in notes.written.values():
         if replay is not None:
             replay.note_write(written.variable)
-        if eager.current.tapes or (step is not None and (notes.gates or step.watched)):
+        if eager.current.tapes or (step is not None and (notes.differentiates or step.watched)):
             _listeners.announce(written)
     for gate in notes.gates:
         gate.prepare()

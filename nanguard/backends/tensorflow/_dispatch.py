@@ -15,7 +15,7 @@ from nanguard.backends.tensorflow import _eager_update, _graph_update, _steps, _
 from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._graph_update import Outcome
 from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
-from nanguard.backends.tensorflow._passes import Notes, Pass, current_pass, note
+from nanguard.backends.tensorflow._passes import Notes, Pass, current_pass, in_reach, note
 from nanguard.backends.tensorflow._update import Suspects, Update, take_suspects
 from nanguard.backends.tensorflow._variables import key
 
@@ -84,10 +84,11 @@ def submit(gate: Gate, update: Update) -> Outcome | None:
         for check in suspects.checks:
             set_default(check.armed, False)
         outcome = build(gate, update, suspects)
-        found.reported, found.applied = outcome.bad, outcome.applied
+        found.reported = outcome.bad
+        found.applied = outcome.applied & (found.applied if in_reach(found.applied) else True)
         return outcome
     if tf.distribute.has_strategy():
-        found.applied = _graph_update.build(gate, update, suspects).applied
+        found.applied &= _graph_update.build(gate, update, suspects).applied
         tf.distribute.get_replica_context().merge_call(lambda _: _steps.after_graph([gate]))
     else:
         _submit_eagerly(gate, update, suspects, found)
@@ -101,7 +102,7 @@ def build(gate: Gate, update: Update, suspects: Suspects) -> Outcome:
 
 
 def _submit_eagerly(gate: Gate, update: Update, suspects: Suspects, found: Pass) -> None:
-    step = _steps.local.step
+    step = _steps.local.step or found.source
     evidence = _eager_update.examine(gate, update, suspects)
     reading = evidence.reading()
     if step is not None:
@@ -112,10 +113,12 @@ def _submit_eagerly(gate: Gate, update: Update, suspects: Suspects, found: Pass)
         if step is not None:
             step.remember_start(gate, suspects.buffers)
     ruling = _eager_update.carry_out(gate, update, suspects, evidence)
-    found.applied = ruling.verdict.apply
+    found.applied &= ruling.verdict.apply
     gate.guard._conclude(gate.monitor, evidence, ruling)
     if step is None or not step.replayable:
         try:
             gate.guard._settle(trace=found.recorder and found.recorder.trace)
         finally:
             _tracing.plan(gate)
+    elif step is not _steps.local.step:  # the compiled call has already returned
+        step.settle()

@@ -84,6 +84,7 @@ class _Step:
         copies = [_copy(each) for each in self._gate.updated()] if self._update.verify else []
         with tf.control_dependencies(copies):
             done = _when(verdict.apply, lambda: self._apply(dispatch, before, reading, verdict))
+        verdict = verdict._replace(apply=done)
         if self._update.verify:
             with tf.control_dependencies([done]):
                 reading, counts = self._verify(copies, reading, counts)
@@ -184,7 +185,7 @@ def _when(condition: tf.Tensor, action: Callable[[], Any]) -> tf.Tensor:
     def run() -> tf.Tensor:
         effects = [each for each in tf.nest.flatten(action()) if isinstance(each, tf.Operation)]
         with tf.control_dependencies(effects):
-            return tf.constant(True)
+            return _internals.opaque(tf.identity(condition))
 
     return tf.cond(condition, run, lambda: tf.constant(False))
 

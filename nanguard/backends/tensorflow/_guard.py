@@ -74,17 +74,14 @@ class Guard(BaseGuard):
             raise TypeError(f"watch needs a function, not {type(step).__name__}")
         habits = functools.cache(lambda: Habits(step))
 
-        @tf.autograph.experimental.do_not_convert
-        def run_watched(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        @functools.wraps(step, updated=())
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not _outermost_eager_call():
+                return step(*args, **kwargs)
+            eager.current.applied = True
             result = _steps.Step(Call(step, args, kwargs), habits()).run(step)
             eager.current.raise_unanswered_check()
             return result
-
-        @functools.wraps(step, updated=())
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if _outermost_eager_call():
-                return run_watched(args, kwargs)
-            return step(*args, **kwargs)
 
         return watched
 
@@ -108,8 +105,9 @@ class Guard(BaseGuard):
 
     @staticmethod
     def _applied() -> Any:
-        """Inside a step, after its update: whether the policy let it run. In a graph, a tensor."""
-        applied = current_pass().applied
+        """After a step's updates: whether the policy let them all run. In a graph, a tensor."""
+        found = current_pass()
+        applied, found.applied = found.applied, True
         return applied if in_reach(applied) else True
 
     def _take_cases(self) -> list[Case]:
@@ -122,7 +120,6 @@ def guard_of(optimizer: Any) -> Guard | None:
     return None if protection is None else protection.guard
 
 
-@tf.autograph.experimental.do_not_convert
 def _outermost_eager_call() -> bool:
     return tf.executing_eagerly() and _steps.local.step is None and _replay.local.replay is None
 

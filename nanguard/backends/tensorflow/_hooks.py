@@ -14,11 +14,13 @@ _ABSENT = object()
 
 
 def around(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
-    # `wraps` also copies `__module__`, for which AutoGraph leaves the hook unconverted.
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
+    # AutoGraph's mark for its own output. The public `do_not_convert` would also turn it off
+    # for every function of the user's that is traced below the hook.
+    hooked.autograph_info__ = None  # type: ignore[attr-defined]
     return hooked
 
 

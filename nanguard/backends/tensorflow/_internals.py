@@ -109,6 +109,16 @@ def in_xla() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
+def opaque(tensor: tf.Tensor) -> tf.Tensor:
+    """The same value, which XLA cannot see through. It turns a `cond` with only simple operations
+    into selects, and then copies all state and makes the decision anew for every element."""
+    if not in_xla():
+        return tensor
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return xla.optimization_barrier(tensor)[0]
+
+
 def exporting() -> bool:
     """Whether a SavedModel is being written, which refuses variables that no object tracks."""
     return save_context.in_save_context()

@@ -79,6 +79,8 @@ def _note_backward(target: Any, sources: Any, gradients: Any) -> None:
     sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(gradients)
     if len(sources) == len(gradients):  # but for composite sources, which no optimizer takes
         current_pass().note_backward(losses, sources, gradients)
+    if not tf.executing_eagerly():
+        note(Notes(differentiates=True))
 
 
 def on_write(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:

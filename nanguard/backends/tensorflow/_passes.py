@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nanguard.backends.tensorflow._recorder import Recorder
     from nanguard.backends.tensorflow._session_graph import Station
     from nanguard.backends.tensorflow._stash import Call, Excerpt, Stash
+    from nanguard.backends.tensorflow._steps import Step
 
 # Eagerly, what no update takes must not pile up.
 _MOST_WAITING = 8
@@ -31,7 +32,7 @@ class Backward:
     losses: Sequence[Any]
     keys: frozenset[int]  # of the variables
     gradients: dict[int, Any]  # emptied when a later pass differentiates the same variables
-    sample: weakref.ref[Any]  # one gradient, by which an update can still be recognised
+    sample: Callable[[], Any]  # one gradient, weakly, by which an update can still be recognised
     origin: Any  # the line of its tape
 
 
@@ -72,11 +73,12 @@ class Pass:
         self.tapes = 0  # that are recording
         self.graph: tf.Graph | None = None  # in which the outermost of them records
         self.origin: Any = None  # the line that opened it, until an update follows
+        self.source: Step | None = None  # the compiled call that made it, and left the update
         self.recorder: Recorder | None = None
         self.passes_recorded = 0
         # After an update: in a graph, whether it was bad; eagerly, what it was found bad in.
         self.reported: Any = None
-        self.applied: Any = True  # whether the policy let the last update run
+        self.applied: Any = True  # whether the policy has let the updates run
 
     def open(self, origin: Any) -> None:
         """The outermost tape begins. Gradients that wait for an update are being accumulated."""
@@ -84,7 +86,7 @@ class Pass:
         if self.origin is None or not self.backwards or graph is not self.graph:
             self.buffers = {}
         self.clips.clear()
-        self.graph, self.origin, self.reported = graph, origin, None
+        self.graph, self.origin, self.reported, self.source = graph, origin, None, None
 
     def raise_unanswered_check(self) -> None:
         """For a check that failed in what seemed a training step, if no gradient has followed."""
@@ -130,6 +132,7 @@ class Notes:
     stations: list[Station] = field(default_factory=list)  # of a v1 graph
     excerpts: dict[Excerpt, None] = field(default_factory=dict)
     xla: bool = False
+    differentiates: bool = False
     looped: bool = False  # whether an update is written out in a loop
     # These are the graph's own, and not its callers'.
     draws: list[Stash] = field(default_factory=list)
@@ -142,6 +145,7 @@ class Notes:
         self.alarms.update(callee.alarms)
         self.excerpts.update(callee.excerpts)
         self.xla |= callee.xla
+        self.differentiates |= callee.differentiates
         self.looped |= callee.looped
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,12 +17,13 @@ from nanguard.backends.tensorflow._hooks import around, replaced
 from nanguard.backends.tensorflow._passes import eager, new_eager_pass
 from nanguard.backends.tensorflow._stash import Call
 from nanguard.backends.tensorflow._update import Suspects, Update
+from nanguard.backends.tensorflow._variables import is_inexact
 from nanguard.core.evidence import Role
 from nanguard.diagnosis.replay import RandomState, ReplayEnd, rehearsal
 from nanguard.diagnosis.trace import Trace
 from nanguard.reporting.reporter import Batch
 
-LATER_WEIGHTS = "which saw weights that the same call had updated"
+LATER_STATE = "which saw variables that the step had already changed"
 
 
 class _Local(threading.local):
@@ -58,6 +60,7 @@ class Replay:
         self._recorder = _tracing.new_recorder(plan.gates, plan.gate.guard._shield, plan.xla)
         self._draws = list(plan.draws)
         self._updates_left = plan.earlier
+        self._trace: Trace | None = None
         self._saved: dict[int, tuple[Any, Any]] = {}
 
     def run(self) -> Trace | None:
@@ -74,11 +77,22 @@ class Replay:
             self._recorder.inputs(of_replica(named, plan.replica))
             with self._recorder:
                 function(*args, **kwargs)
-        if self._updates_left >= 0:
-            return None
-        trace = self._recorder.trace
-        trace.inexact = trace.inexact or (None if plan.exact else LATER_WEIGHTS)
-        return trace
+                if any(each.keys & plan.gate.places.keys() for each in eager.current.backwards):
+                    self._end()  # the update was left to the caller
+        return self._trace
+
+    def _end(self) -> None:
+        found, trace = eager.current, self._recorder.trace
+        if found.observed is not None:
+            self._recorder.target(Role.LOSS, found.observed)
+        buffers = Suspects([], buffers=list(found.buffers.values())).judged_buffers
+        _tracing.mark_buffers(self._recorder, buffers)
+        # What it has written outside the tape, such as a sum of gradients, was not rewound.
+        changed = [each for at, (each, _) in self._saved.items() if at not in found.buffers]
+        if any(map(is_inexact, changed)) or not self._plan.exact:
+            trace.inexact = trace.inexact or LATER_STATE
+        self._trace = trace
+        raise ReplayEnd
 
     def note_write(self, variable: Any) -> None:
         if id(variable) not in self._saved:
@@ -92,13 +106,8 @@ class Replay:
         """Stands in for every optimizer's update, and ends the replay at the bad one."""
         self._updates_left -= gate is self._plan.gate
         if self._updates_left < 0:
-            found = eager.current
-            if found.observed is not None:
-                self._recorder.target(Role.LOSS, found.observed)
             _tracing.mark_update(self._recorder, update)
-            buffers = Suspects([], buffers=list(found.buffers.values())).judged_buffers
-            _tracing.mark_buffers(self._recorder, buffers)
-            raise ReplayEnd
+            self._end()
 
     def draw(self) -> Any:
         """Stands in for an iterator, whose next batch belongs to the run."""
@@ -162,5 +171,8 @@ def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
 
     signature = function.input_signature or ()
-    specs = signature if len(signature) == len(args) else [None] * len(args)
+    if signature and kwargs:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    specs = [*signature, *[None] * len(args)]
     return tuple(map(convert, args, specs)), convert(kwargs)

@@ -102,14 +102,19 @@ def _make_plan(graph: tf.Graph, wanted: frozenset[Any], stations: Sequence[Stati
     if not plan.stations:
         return plan
     keys = tf.compat.v1.GraphKeys
-    written = set(map(ancestry.assigned_by, running))
+    written = {each for op in running for each in ancestry.may_write(op)}
     # Restoring an accumulator of gradients would undo the zeroing that follows its update.
     excluded = {op for each in plan.stations for op in each.accumulators}
     excluded.update(each.op for station in plan.stations for each in station.gate.updated())
     for each in graph.get_collection(keys.GLOBAL_VARIABLES) + graph.get_collection(
         keys.LOCAL_VARIABLES
     ):
-        if each.op in written and each.op not in excluded and is_inexact(each):
+        if (
+            each.op in written
+            and each.op not in excluded
+            and is_inexact(each)
+            and not each.trainable
+        ):
             plan.buffers.append(each)
     checks = (each for found in notes_for(graph).passes.values() for each in found.checks)
     plan.checks = [each for each in checks if each.armed.op in running]
@@ -178,5 +183,5 @@ class _Run:
         finally:
             self._store.write(self._kept, after)
         if len(self._plan.stations) > 1:
-            trace.inexact = trace.inexact or _replay.LATER_WEIGHTS
+            trace.inexact = trace.inexact or _replay.LATER_STATE
         return trace

@@ -49,7 +49,7 @@ class Step:
             result = function(*self.call.args, **self.call.kwargs)
         finally:
             local.step = outer
-            bad = self._first_steps and self._settle()
+            bad = self._first_steps and self.settle()
         if bad:
             eager.current.reported = result
         return result
@@ -61,6 +61,11 @@ class Step:
     def join_graph(self, notes: Notes) -> None:
         """Call before a graph with guarded updates runs."""
         self._graphs.append(notes)
+        if not (self.watched or notes.differentiates):  # it only applies what it is given
+            source = eager.current.source
+            self.replayable = source is not None and source.replayable
+            if source is not None:
+                self.call, self._start = source.call, source._start
         for gate in notes.gates:
             self.join(gate)
             self.remember_start(gate)
@@ -78,7 +83,7 @@ class Step:
                 self._start.setdefault(id(variable), (variable, before))
             self.remember([*gate.weights, *gate.buffers.values()])
 
-    def _settle(self) -> bool:
+    def settle(self) -> bool:
         """Case by case, since each has its own replay. True if a step was bad."""
         gates = {gate.monitor: gate for gate in self._first_steps}
         guards = {gate.guard: None for gate in self._first_steps}
@@ -110,15 +115,16 @@ class Step:
         stashes = [each for notes in self._graphs for each in notes.draws if not self.watched]
         if earlier >= _MOST_REPEATED or not (excerpt or stashes or self.replayable):
             return None
+        call = excerpt or self.call
         updates = sum(each.monitor.step - first for each, first in self._first_steps.items())
         return _replay.Plan(
-            excerpt or self.call,
+            call,
             [] if excerpt else [stash.contents() for stash in stashes],
             list(self._first_steps),
             gate,
             earlier,
             list(self._start.values()),
-            self._random,
+            self._random or Habits(call.function).random_state(call.args, call.kwargs),
             replica=case.evidence.origin or 0,
             xla=any(notes.xla for notes in self._graphs),
             exact=updates == 1,
