@@ -68,6 +68,15 @@ def test_the_graph_reads_as_dynets_api_shows_it(autobatching):
     np.testing.assert_array_equal(graph.gradient(index, node), product.gradient().ravel("F"))
 
 
+def test_the_loss_is_read_where_autobatching_has_not_handed_it_out():
+    dy.renew_cg(autobatching=True)
+    model = dy.ParameterCollection()
+    w = model.add_parameters(1, init=3.0)
+    _, loss = (dy.square(w * each) for each in (1.0, 2.0))
+    loss.backward()
+    assert graph.root_value() == 36.0
+
+
 def test_every_kind_of_node_in_the_table_exists():
     kinds = {*_operations._TABLE, *_operations.PARAMETERS, *_operations.INPUTS}
     assert [each for each in kinds if not library.exports(f"_ZTVN5dynet{len(each)}{each}E")] == []

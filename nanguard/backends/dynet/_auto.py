@@ -44,6 +44,8 @@ def _hooked(kind: type, guard: Guard) -> type:
 def _announcing(renew_cg: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(renew_cg)
     def renew(*args: Any, **kwargs: Any) -> Any:
+        if Guard._updated_graph == _dynet.cg_version():  # its update has seen to all of this
+            return renew_cg(*args, **kwargs)
         current = list(guards)
         for guard in current:
             try:

@@ -89,10 +89,9 @@ class Gate:
         if norms is None or not math.hypot(*norms) <= FLOAT32_LIMIT:
             return None
         # A frozen parameter's gradient piles up from step to step, and moves nothing.
-        norms = [
-            norm if handle.is_updated() else 0.0
-            for norm, handle in zip(norms, parameters.handles, strict=True)
-        ]
+        for index, handle in enumerate(parameters.handles):
+            if not handle.is_updated():
+                norms[index] = 0.0
         total = math.hypot(*norms)  # which also bounds absmax
         rows = [(0, 0, 0, norm, norm) for norm in norms]
         return ScanResult(parameters.names, rows, (0, 0, 0, total, total))

@@ -88,7 +88,8 @@ class Guard(BaseGuard):
                 result = step(*args, **kwargs)
             finally:
                 self._batch = outer
-                self._learn_lines()
+                if lines.busy:
+                    self._learn_lines()
             if self._updates == updates:  # the update is still to come
                 with self._shield("reading the step's loss"):
                     loss = find_loss(result)
@@ -119,7 +120,8 @@ class Guard(BaseGuard):
         return functools.partial(self._update, gate)
 
     def _update(self, gate: Gate) -> None:
-        self._learn_lines()
+        if lines.busy:
+            self._learn_lines()
         early_trace, self._early_trace = self._early_trace, None
         version, monitor = _dynet.cg_version(), gate.monitor
         reused = gate.last_graph == version
@@ -162,11 +164,10 @@ class Guard(BaseGuard):
 
     def _before_renewal(self) -> None:
         """Looks at a graph whose gradients will outlive it, as part of a later update."""
-        version = _dynet.cg_version()
-        loss = graph.root_value() if version != Guard._updated_graph and self._gates else None
+        loss = graph.root_value() if self._gates else None
         if loss is None:
             return
-        if self._counted_graph != version:
+        if self._counted_graph != _dynet.cg_version():
             self._add_loss(loss)
         self._learn_lines()
         if not math.isfinite(loss) or any(gate.gradients_look_bad() for gate in self._gates):

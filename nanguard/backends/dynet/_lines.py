@@ -23,16 +23,18 @@ from nanguard.core.sites import Site, is_user_file, site_among
 
 Place = tuple[str, int]
 
-# An event costs about a microsecond, so this rate is about a hundredth of the time.
-_EVENTS_PER_SECOND, _MOST_CREDIT, _LONGEST_STRETCH = 10_000, 8_000, 200_000
+# An event costs up to 3 microseconds in a real step, so this rate is a hundredth of the time.
+_EVENTS_PER_SECOND, _MOST_CREDIT, _LONGEST_STRETCH = 3_000, 6_000, 200_000
 _EVENTS_PER_NODE_LEARNT = 8
 _FREE_GRAPHS, _FREE_EVENTS = 32, 200_000
+_CALLS_PER_CLOCK = 16  # reading it is a system call
 
 
 class Lines:
     def __init__(self) -> None:
+        self.busy = False  # from the start of a stretch until `learn`
         self._version = -1
-        self._count = 0
+        self._count = self._calls = 0
         # For runs of the graph's nodes: where each ends, and its line if that was seen.
         self._runs: list[tuple[int, Place | None]] = []
         self._place: Place | None = None
@@ -52,10 +54,13 @@ class Lines:
 
     def follow(self, always: bool = False) -> None:
         """Starts a stretch if time allows, and if no debugger or coverage tool is tracing."""
-        self.pause()
-        now = time.process_time()
-        earned = (now - self._credited_at) * _EVENTS_PER_SECOND
-        self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), now
+        if self.busy:
+            self.pause()
+        self._calls += 1
+        if self._calls % _CALLS_PER_CLOCK == 0:
+            now = time.process_time()
+            earned = (now - self._credited_at) * _EVENTS_PER_SECOND
+            self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), now
         affordable = self._credit > 0 or self._free()
         if (always or affordable) and sys.gettrace() is None and graph.readable():
             self._start(sys._getframe(1), float("inf") if always else _LONGEST_STRETCH)
@@ -85,6 +90,7 @@ class Lines:
 
     def learn(self) -> None:
         """Remembers the graph, if it has a line or an order of lines that is new."""
+        self.busy = self._pinned
         if not self._unlearnt or self._version != _dynet.cg_version():
             return
         self._unlearnt = False
@@ -119,7 +125,7 @@ class Lines:
         return (sites + [None] * count)[:count]
 
     def _start(self, frame: FrameType | None, limit: float) -> None:
-        self._follows = is_user_file
+        self.busy, self._follows = True, is_user_file
         if self._place_of(sys._getframe(1)) is None:  # all code is installed, as with `-m package`
             self._follows = _is_no_machinery
         self._place, self._events, self._limit = None, 0, limit

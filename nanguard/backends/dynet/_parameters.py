@@ -82,10 +82,11 @@ class _InPlace(Parameters):
     def __init__(self, handles: Sequence[Any]) -> None:
         super().__init__(handles)
         self._storages = [storage.Storage(each) for each in handles]
+        self._read_norms = storage.norm_reader(self._storages)
         self.keys = [each.address for each in self._storages]
 
     def norms(self) -> list[float]:
-        return [each.gradient_norm() for each in self._storages]
+        return self._read_norms()
 
     def gradients(self) -> list[np.ndarray]:
         return [each.gradient for each in self._storages]

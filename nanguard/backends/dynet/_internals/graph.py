@@ -18,6 +18,7 @@ import numpy as np
 from nanguard.backends.dynet._internals import library
 from nanguard.backends.dynet._internals.library import (
     FIRST_FIELD,
+    MEMORY,
     WORD,
     Tensor,
     expect,
@@ -28,8 +29,8 @@ from nanguard.backends.dynet._internals.library import (
 
 # Words of a graph. The first two bound its vector of nodes.
 _BEGIN, _END, _ENGINE = 0, 1, 6
-# Offsets in an execution engine, plain or autobatching.
-_ITS_GRAPH, _DERIVED, _GRADIENTS, _EVALUATED = 16, 24, 56, 80
+# An execution engine, plain or autobatching: see `_Engine`.
+_ENGINE_FIELDS, _ITS_GRAPH = struct.Struct("24xI4xQ16xQQ8xI"), 16
 # A node: vtable, vector of arguments, Dim, device, and whether each pass works in place.
 _NODE = struct.Struct("QQQ8x7III4x8xii")
 _DIM_IN_NODE = 32
@@ -47,6 +48,14 @@ _POOL = "_ZN5dynet17AlignedMemoryPool"
 _address = ctypes.c_size_t.from_address(id(_dynet.cg()) + FIRST_FIELD)
 _words = ctypes.POINTER(ctypes.c_size_t).from_address(id(_dynet.cg()) + FIRST_FIELD)
 _class_name = functools.cache(library.class_name)
+
+
+class _Engine(NamedTuple):
+    derived: int  # the count of nodes up to the root of the last backward pass
+    values: int  # this and the next two bound vectors of tensors
+    gradients: int
+    gradients_end: int
+    evaluated: int
 
 
 class Node(NamedTuple):
@@ -79,7 +88,7 @@ def readable() -> bool:
         expect(_class_name(*peek_words(engine)).endswith("ExecutionEngine"), "the engine")
         expect(peek_words(engine + _ITS_GRAPH) == (_address.value,), "the engine's graph")
         expect(0 <= words[_END] - words[_BEGIN] < 1 << 32, "the list of nodes")
-        library.peek(engine + _EVALUATED, 4)
+        library.peek(engine, _ENGINE_FIELDS.size)
     except library.LayoutError:
         return False
     return True
@@ -90,24 +99,32 @@ def node_count() -> int:
 
 
 def evaluated_count() -> int:
-    return min(ctypes.c_uint.from_address(_words[_ENGINE] + _EVALUATED).value, node_count())
+    return min(_engine().evaluated, node_count())
 
 
 def root() -> int | None:
     """The node on which `backward` was last called, if it was in this graph."""
-    index = ctypes.c_uint.from_address(_words[_ENGINE] + _DERIVED).value - 1
-    return index if 0 <= index < evaluated_count() else None
+    derived = _engine().derived
+    return derived - 1 if 0 < derived <= evaluated_count() else None
 
 
 def root_value() -> float | None:
-    """The loss, as a rule. This runs in every step."""
-    index = root() if readable() else None
-    if index is None:
+    """The loss, as a rule. This runs in every step, so it avoids calls into DyNet."""
+    if not readable():
         return None
-    tensor = function(_GET_VALUE, ctypes.c_void_p, 2)(_address.value, index)
-    *sizes, rank, batch, data = _TENSOR_HEAD.unpack(ctypes.string_at(tensor, _TENSOR_HEAD.size))
+    derived, values, _, _, evaluated = _ENGINE_FIELDS.unpack_from(MEMORY, _words[_ENGINE])
+    if not 0 < derived <= min(evaluated, node_count()):
+        return None
+    *sizes, rank, batch, data = _TENSOR_HEAD.unpack_from(MEMORY, values + (derived - 1) * _TENSOR)
+    if not data:  # autobatching fills a value's tensor in when it is first asked for
+        return root_value() if _value_tensor(derived - 1).data else None
     # After a cg_revert, another node may have taken the root's place.
-    return ctypes.c_float.from_address(data).value if batch * math.prod(sizes[:rank]) == 1 else None
+    is_scalar = batch * math.prod(sizes[:rank]) == 1
+    return struct.unpack_from("f", MEMORY, data)[0] if is_scalar else None
+
+
+def _engine() -> _Engine:
+    return _Engine(*_ENGINE_FIELDS.unpack_from(MEMORY, _words[_ENGINE]))
 
 
 def nodes() -> list[Node]:
@@ -115,17 +132,15 @@ def nodes() -> list[Node]:
     count = evaluated_count()
     if not count:
         return []
-    addresses = (ctypes.c_size_t * count).from_address(_words[_BEGIN])
+    addresses = struct.unpack_from(f"{count}Q", MEMORY, _words[_BEGIN])
     dimension = function("_ZNK5dynet16ComputationGraph13get_dimensionEj", ctypes.c_void_p, 2)
     expect(dimension(_address.value, 0) == addresses[0] + _DIM_IN_NODE, "a node's shape")
     return [_read_node(address) for address in addresses]
 
 
 def _read_node(address: int) -> Node:
-    vtable, first, last, *sizes, rank, batch, forward, backward = _NODE.unpack(
-        ctypes.string_at(address, _NODE.size)
-    )
-    args = tuple((ctypes.c_uint * ((last - first) // 4)).from_address(first)) if first else ()
+    vtable, first, last, *sizes, rank, batch, forward, backward = _NODE.unpack_from(MEMORY, address)
+    args = struct.unpack_from(f"{(last - first) // 4}I", MEMORY, first)
     kind, dims = _class_name(vtable), tuple(sizes[:rank])
     return Node(address, kind, args, dims, batch, forward != 0, backward != 0)
 
@@ -137,7 +152,7 @@ def value(index: int, node: Node) -> np.ndarray:
 
 def gradient(index: int, node: Node) -> np.ndarray | None:
     """As `value`. None for a node that the last backward pass did not cover."""
-    begin, end = (word_at(_words[_ENGINE] + _GRADIENTS + each) for each in (0, WORD))
+    _, _, begin, end, _ = _engine()
     if begin + (index + 1) * _TENSOR > end:
         return None
     tensor = Tensor.from_address(begin + index * _TENSOR)

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import struct
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ import numpy as np
 WORD = 8
 # A Cython object's own fields follow the object header and the table of its C methods.
 FIRST_FIELD = object.__basicsize__ + WORD
+# All of memory, for `struct` to read trusted addresses: far quicker than making ctypes objects.
+MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(0))
 
 
 class LayoutError(RuntimeError):
@@ -102,7 +105,7 @@ def class_name(vtable: int) -> str:
 
 
 def word_at(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
+    return struct.unpack_from("Q", MEMORY, address)[0]
 
 
 def floats_at(address: int, count: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import math
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import _dynet
@@ -43,13 +45,6 @@ class Storage:
         self._decay = function(f"_ZNK5dynet{handle}20current_weight_decayEv", ctypes.c_float)
         self._clear = function(f"_ZN5dynet{storage}5clearEv")
         self._measure = function(f"_ZNK5dynet{storage}16g_squared_l2normEPf", None, 2)
-        self._square = ctypes.c_float()
-        self._square_address = ctypes.addressof(self._square)
-
-    def gradient_norm(self) -> float:
-        """DyNet's own: it reads only the rows in use, and overflows as float32 does."""
-        self._measure(self.address, self._square_address)
-        return math.sqrt(self._square.value)
 
     def clear_gradient(self) -> None:
         self._clear(self.address)
@@ -57,6 +52,20 @@ class Storage:
     def decay(self) -> float:
         """What weight decay has shrunk the weights by; `values` do not include it."""
         return self._decay(id(self.parameter) + _HANDLE)
+
+
+def norm_reader(storages: Sequence[Storage]) -> Callable[[], list[float]]:
+    """DyNet's own gradient norms: they read only the rows in use, and overflow as float32 does."""
+    squares = array.array("f", [0.0] * len(storages))
+    start = squares.buffer_info()[0]
+    calls = [(each._measure, each.address, start + 4 * at) for at, each in enumerate(storages)]
+
+    def read() -> list[float]:
+        for measure, address, result in calls:
+            measure(address, result)
+        return list(map(math.sqrt, squares))
+
+    return read
 
 
 def trains(trainer: Any, model: Any) -> bool:
@@ -118,7 +127,7 @@ def _test_storage(storage: Storage) -> None:
     expect((storage.parameter.grad_as_array() == 2.0).all(), "a gradient")
     expect(storage.decay() == 1.0, "the weight decay")
     if isinstance(storage.parameter, _dynet.Parameters):
-        expect(storage.gradient_norm() == 4.0, "a gradient's norm")
+        expect(norm_reader([storage])() == [4.0], "a gradient's norm")
         storage.clear_gradient()
         expect(not np.any(storage.parameter.grad_as_array()), "a cleared gradient")
     storage.gradient[:] = 0.0
