@@ -119,7 +119,10 @@ def _bounded(record: Record, output: Value, kind: int, operands: Operands) -> Fi
     fault = _finite_elsewhere(record, function, output, operands)
     if fault is not None:
         return fault
-    if kind == NAN:
+    at_pole = record.op in ("log", "log2", "log10") and list(operands) == [
+        0
+    ]  # some kernels give NaN there
+    if kind == NAN and not at_pole:
         return Finding("domain", f"{what} is NaN: it needs an argument {domain}", remedy=remedy)
     if record.op == "lgamma" and operands and operands[0] > 0:
         return _overflow(what, output)

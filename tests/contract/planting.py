@@ -147,6 +147,8 @@ def plant(framework, fault, rng):
         return None
     choices = [MASKING, *rng.integers(len(LAYERS), size=rng.integers(1, 4))]
     layers = [LAYERS[each].format(index=i) for i, each in enumerate(rng.permutation(choices))]
+    if framework == "dynet":  # its log(0) is NaN on Arm, and so no harmless mask
+        layers = [each for each in layers if "log(" not in each]
     body = [line for each in ["h = dense(x, w[4])", *layers] if (line := translate(each, dialect))]
     place = int(rng.integers(1, len(body) + 1))
     scaling = [
