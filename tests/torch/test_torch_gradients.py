@@ -96,6 +96,29 @@ def test_a_nan_loss_with_zero_gradients_is_seen_without_help():
     assert [each.name for each in guard.incidents[0].tensors] == ["loss"]
 
 
+@pytest.mark.parametrize("other_passes", [1, 20])
+def test_only_its_own_passes_count_however_many_others_come_between(other_passes):
+    guard, model, optimizer = guarded()
+    other = make_model()
+    for shift in (0.0, NAN):
+        optimizer.zero_grad()
+        (model(batch(0)[0]).mean() + shift).backward()
+        for _ in range(other_passes):
+            other(batch(0, NAN)[0]).mean().backward()
+        optimizer.step()
+        for _ in range(other_passes):
+            other(batch(0)[0]).mean().backward()
+    assert summary(guard) == [(1, "nonfinite", "skip")]
+
+
+def test_a_nan_loss_in_a_later_part_is_seen_though_it_adds_only_zeros():
+    guard, model, optimizer = guarded()
+    differentiate(model, optimizer, *batch(0))
+    F.cross_entropy(model(batch(1)[0]), torch.full((8,), -100)).backward()
+    optimizer.step()
+    assert guard.skipped
+
+
 def test_an_activation_with_a_mask_is_not_taken_for_a_loss():
     guard, model, optimizer = guarded()
     scores = model(batch(0)[0]) + torch.tensor([0.0, -INF])

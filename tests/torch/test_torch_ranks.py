@@ -98,6 +98,8 @@ def test_every_rank_rolls_back(ranks, engine):
     [
         ("sanitize", [1, 1, "nonfinite", "sanitize"]),
         ("spike", [66, 1, "spike", "skip"]),
+        ("bad part", [1, 1, "nonfinite", "skip"]),
+        ("bad part's loss", [1, 1, "nonfinite", "skip"]),
         ("scaler", [1, 1, "nonfinite", "skip"]),
     ],
 )

@@ -152,7 +152,6 @@ def optimizers_are_freed():
         del optimizer
         assert reference() is None
     gc.enable()
-    assert not model[0].weight._post_accumulate_grad_hooks
 
 
 def evaluation_on_bad_data():

@@ -110,6 +110,21 @@ def dead_shard(engine):
     return None
 
 
+def accumulation(engine, **fault):
+    """The fault is in the middle one of rank 1's three parts."""
+    run = Run(engine).good()
+
+    @run.guard.watch
+    def part(x, shift=0.0, factor=1.0):
+        (run.forward(x * factor).mean() + shift).backward()
+
+    run.optimizer.zero_grad()
+    for index in range(3):
+        part(batch(index)[0], **(fault if (index, RANK) == (1, 1) else {}))
+    run.optimizer.step()
+    return run.good().report()
+
+
 def uneven_inputs():
     run = Run("ddp")
     with run.forward.join():
@@ -143,6 +158,8 @@ def scenarios(engine):
         "sanitize": Run(engine, Policy("sanitize")).good().bad(1, root=0.0).good().report(),
         "spike": Run(engine, Policy(spike="skip")).good(66).bad(1, size=1e3).report(),
         "scaler": Run(engine, scaler=scaler).bad(1, size=1e3).bad(1, NAN).report(),
+        "bad part": accumulation(engine, factor=NAN),
+        "bad part's loss": accumulation(engine, shift=NAN),
         "clip": clipping(engine),
         "dead": dead_shard(engine),
     }

@@ -73,7 +73,6 @@ class Gate:
             self.find_buffers()
         self.gauge = Gauge(self.parameters)
         self.intake = Intake(self.parameters)
-        self.intake.listen()
 
     def find_buffers(self) -> None:
         """Walks the models, which takes too long for every step."""
@@ -128,8 +127,7 @@ class Gate:
             self.scaler = None
 
     def _begin(self, optimizer: torch.optim.Optimizer) -> Attempt:
-        if self.parameters.follow(optimizer):
-            self.intake.listen()
+        self.parameters.follow(optimizer)
         if self.monitor.policy.rollbacks:
             with tracer.paused():
                 self.monitor.snapshot_if_due(lambda: self._capture(optimizer))

@@ -148,7 +148,6 @@ class Guard(BaseGuard):
         gate = gate_of(optimizer)
         if gate is not None and gate.guard is self:
             if models and list(map(id, models)) != list(map(id, gate.parameters.models)):
-                gate.intake.close()
                 gate.attach(optimizer, models)
             return
         if gate is not None:

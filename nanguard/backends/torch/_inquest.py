@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nanguard.backends.torch import _intake, _ranks, _replay
+from nanguard.backends.torch import _ranks, _replay
 from nanguard.backends.torch._attempt import Attempt
 from nanguard.backends.torch._gate import Gate
 from nanguard.backends.torch._tracing import tracer
@@ -69,7 +69,4 @@ class Inquest:
     def _run(self) -> Trace | None:
         gate, calls = self.gate, self._chosen()
         update = self._update if calls[-1] is self._calls[-1] else calls[-1].updates
-        try:
-            return _replay.replay(calls, update, gate.parameters, self._stage, gate.shield)
-        finally:
-            _intake.forget_replay()
+        return _replay.replay(calls, update, gate.parameters, self._stage, gate.shield)

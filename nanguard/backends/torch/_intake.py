@@ -13,7 +13,7 @@ import torch
 
 from nanguard.backends.torch import _internals, _replay
 from nanguard.backends.torch._deferred_scan import scan_later
-from nanguard.backends.torch._parameters import Parameters, local
+from nanguard.backends.torch._parameters import Parameters, holds_data, local
 from nanguard.backends.torch._ranks import Ranks, find_ranks, in_process_group
 from nanguard.backends.torch._tracing import tracer
 from nanguard.diagnosis.replay import replaying
@@ -22,6 +22,7 @@ Scalar = Any  # a float, or a tensor of one element that has yet to leave its de
 Scan = Any  # what `scan_later` gives
 
 _MOST_PASSES = 1024  # a script may differentiate for ever without updating
+_MOST_MISSED = 8
 
 
 class Pass(NamedTuple):
@@ -38,67 +39,89 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_reached: dict[weakref.ref[Intake], int] = {}  # by a running pass, to the thread of its hook
-_differentiating: set[int] = set()  # threads
-_unstarted: set[weakref.ref[Intake]] = set()
-_own_gradients: list[Scan] = []
+_awake: set[weakref.ref[Intake]] = set()
 
 
 class Intake:
-    """What backward passes have delivered to one optimizer since its last update."""
+    """What backward passes have delivered to one optimizer since its last update.
+
+    It compares the gradients' identities and versions around each pass, since a hook on each
+    parameter costs as much as the scan. One that passes keep missing dozes until a hook wakes it,
+    or every pass would pay for every optimizer alive.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self.ranks: Ranks | None = None
         self._parameters = parameters
         self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
         self._witness: Callable[[], torch.Tensor | None] = lambda: None
+        self._own_gradients: list[Scan] = []
         self._started = False
-        self._hooks: list[Any] = []
-        self._rank_hooks: list[Any] = []
-        weakref.finalize(self, _remove, self._hooks, self._rank_hooks).atexit = False
-        _unstarted.add(weakref.ref(self, _unstarted.discard))
-
-    def listen(self) -> None:
-        """Call when the optimizer's parameters have changed."""
-        _remove(self._hooks)
-        reference = weakref.ref(self)
-
-        def mark(_: torch.Tensor) -> None:
-            _reached[reference] = threading.get_ident()
-
-        self._hooks += _hook_all(self._parameters.tensors, mark)
+        self.trainer: int | None = None  # the thread of the last update
+        self._stamp: list[int] = []
+        self._missed = 0
+        self._alarms: list[Any] = []
+        self._reference = weakref.ref(self, _awake.discard)
+        _awake.add(self._reference)
+        weakref.finalize(self, _remove, self._alarms).atexit = False
 
     def close(self) -> None:
-        _remove(self._hooks, self._rank_hooks)
-        _unstarted.discard(weakref.ref(self))
+        """Sees no more passes."""
+        _awake.discard(self._reference)
+        _remove(self._alarms)
 
     def take(self) -> list[Pass]:
         if not self._started:
             self._start(())
+        if self._alarms:
+            _awake.add(self._reference)
+        self.trainer = threading.get_ident()
         passes = list(self._passes)
         self._passes.clear()
         return passes
 
-    def _start(self, leaves: Sequence[torch.Tensor]) -> None:
-        """By the first backward pass, the model has been wrapped and the ranks have met."""
-        _unstarted.discard(weakref.ref(self))
-        self._started = True
-        self.ranks = find_ranks(self._parameters.tensors)
-        if self.ranks is not None:
-            # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
-            plain = [each for each in self._parameters.tensors if not hasattr(each, "to_local")]
-            unique = {id(each): each for each in (*plain, *(leaves if self.ranks.sharded else ()))}
-            self._rank_hooks += _hook_all(list(unique.values()), _scan_own_gradient)
+    def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
+        if not self._started and in_process_group():
+            self._start(roots)
+        self._own_gradients.clear()
+        self._stamp = _internals.stamp(self._parameters.gradients()[1])
 
-    def _receive(self, losses: list[Scalar]) -> None:
+    def after_pass(self, roots: Sequence[torch.Tensor]) -> None:
+        if self._alarms:
+            _remove(self._alarms)
         names, gradients = self._parameters.gradients()
-        if not gradients:
+        # FSDP accumulates inside its DTensors, whose versions do not show it.
+        if not gradients or not (self._own_gradients or self._stamp != _internals.stamp(gradients)):
+            self._missed += 1
+            if self._missed >= _MOST_MISSED and self.ranks is None:
+                self._doze()
             return
+        self._missed = 0
         if self._passes and self._witness() is None:
             self._passes.clear()  # The script threw those gradients away, and their losses too.
         self._witness = weakref.ref(gradients[0])
+        # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
+        losses = [scalar(each) for each in roots if each.numel() == 1 and each.is_floating_point()]
         scan = scan_later(names, gradients)
-        self._passes.append(Pass(losses, scan, _replay.thread.call, _own_gradients.copy()))
+        self._passes.append(Pass(losses, scan, _replay.thread.call, self._own_gradients.copy()))
+
+    def _doze(self) -> None:
+        reference, self._stamp, self._missed = self._reference, [], 0
+        self._alarms += _hook(self._parameters.tensors, lambda _: _awake.add(reference))
+        if self._alarms:
+            _awake.discard(reference)
+
+    def _start(self, roots: Sequence[torch.Tensor]) -> None:
+        """By the first backward pass, the model has been wrapped and the ranks have met."""
+        self._started = True
+        self.ranks = find_ranks(self._parameters.tensors)
+        if self.ranks is None:
+            return
+        hook = functools.partial(_scan_own_gradient, self._own_gradients)
+        # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
+        leaves = _leaves_of(roots) if self.ranks.sharded else self._parameters.tensors
+        plain = [each for each in leaves if not hasattr(each, "to_local")]
+        weakref.finalize(self, _remove, _hook(plain, hook)).atexit = False
 
 
 def scalar(loss: torch.Tensor) -> Scalar:
@@ -107,6 +130,14 @@ def scalar(loss: torch.Tensor) -> Scalar:
         return loss.item()
     values = local(loss)
     return values.clone() if values.numel() == 1 else values.mean()
+
+
+def tensors_among(given: Any) -> list[torch.Tensor]:
+    """A tensor, or those in a list. Other iterables can be read only once."""
+    if isinstance(given, torch.Tensor):
+        return [given]
+    several = given if isinstance(given, list | tuple) else ()
+    return [each for each in several if isinstance(each, torch.Tensor)]
 
 
 @functools.cache
@@ -123,53 +154,39 @@ def _backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: 
     roots = tensors_among(tensors)
     losses, thread.unscaled = thread.unscaled or roots, []
     thread.passes += 1
-    if _unstarted and in_process_group():
-        leaves = list(_leaves_of(roots))
-        for intake in filter(None, [reference() for reference in list(_unstarted)]):
-            intake._start(leaves)
     if tracer.recorder is not None:
         tracer.before_backward()
-    here = threading.get_ident()
-    _differentiating.add(here)
-    _own_gradients.clear()
-    try:
-        result = backward(tensors, *args, **kwargs)
-    finally:
-        _differentiating.discard(here)
-    if _reached:
-        tracer.unseen(_deliver, losses)
+    for intake in _listeners():
+        intake.before_pass(roots)
+    result = backward(tensors, *args, **kwargs)
+    for intake in _listeners():
+        tracer.unseen(intake.after_pass, losses)
     return result
 
 
-def tensors_among(given: Any) -> list[torch.Tensor]:
-    """A tensor, or those in a list. Other iterables can be read only once."""
-    if isinstance(given, torch.Tensor):
-        return [given]
-    several = given if isinstance(given, list | tuple) else ()
-    return [each for each in several if isinstance(each, torch.Tensor)]
+def _listeners() -> list[Intake]:
+    """Those that are awake, except the ones that another thread is training."""
+    found, here = [], (None, threading.get_ident())
+    for reference in list(_awake):
+        if (intake := reference()) is not None and intake.trainer in here:
+            found.append(intake)
+    return found
 
 
-def _deliver(roots: list[torch.Tensor]) -> None:
-    losses = []
-    for root in roots:
-        # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
-        if root.numel() == 1 and root.is_floating_point():
-            losses.append(scalar(root))
-    for reference, hook_thread in list(_reached.items()):
-        if hook_thread not in _differentiating and _reached.pop(reference, 0):
-            intake = reference()
-            if intake is not None:
-                intake._receive(losses)
+def _hook(parameters: Sequence[torch.Tensor], hook: Callable[[torch.Tensor], None]) -> list[Any]:
+    trained = (each for each in parameters if each.requires_grad and holds_data(each))
+    return [each.register_post_accumulate_grad_hook(hook) for each in trained]
 
 
-def forget_replay() -> None:
-    _reached.clear()
+def _remove(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
-def _scan_own_gradient(parameter: torch.Tensor) -> None:
+def _scan_own_gradient(scans: list[Scan], parameter: torch.Tensor) -> None:
     if parameter.grad is not None and not replaying():
         with _internals.unrecorded():
-            _own_gradients.append(scan_later([""], [parameter.grad]))
+            scans.append(scan_later([""], [parameter.grad]))
 
 
 def _leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -179,22 +196,5 @@ def _leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
-            leaf = getattr(node, "variable", None)
-            if isinstance(leaf, torch.nn.Parameter) and not hasattr(leaf, "to_local"):
+            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
                 yield leaf
-
-
-def _hook_all(tensors: Sequence[torch.Tensor], hook: Callable[[torch.Tensor], None]) -> list[Any]:
-    torch.utils.hooks.unserializable_hook(hook)
-    # Frozen parameters take no hook. If they thaw, their neighbours' hooks announce the pass.
-    return [
-        each.register_post_accumulate_grad_hook(hook)
-        for each in tensors
-        if each.requires_grad and each.is_leaf and not torch.nn.parameter.is_lazy(each)
-    ]
-
-
-def _remove(*lists: list[Any]) -> None:
-    for handles in lists:
-        while handles:
-            handles.pop().remove()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ unrecorded = torch.utils._python_dispatch._disable_current_modes
 # Within `vmap` and its like, a module's buffers are stand-ins.
 inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
+_VERSION = operator.attrgetter("_version")
 _HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
@@ -65,6 +67,11 @@ def inside_backward() -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place edits, except those through `.data` and those of BatchNorm's kernels."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def stamp(gradients: Sequence[torch.Tensor]) -> list[int]:
+    """Changes when autograd replaces any of the gradients, or adds to it."""
+    return [*map(id, gradients), *map(_VERSION, gradients)]
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

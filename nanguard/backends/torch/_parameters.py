@@ -19,17 +19,16 @@ class Parameters:
         self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
 
-    def follow(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Takes up what the optimizer holds now. True if that has changed."""
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Takes up what the optimizer holds now."""
         tensors: list[torch.Tensor] = []
         for group in optimizer.param_groups:
             tensors += group["params"]
         if len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors)):
-            return False
+            return
         known = {id(each): name for name, each in self._of_models()}
         self.tensors = tensors
         self.names = [known.get(id(each), fallback) for fallback, each in _by_group(optimizer)]
-        return True
 
     def gradients(self) -> Named:
         found = [grad for each in self.tensors if (grad := each.grad) is not None]
