@@ -204,6 +204,25 @@ def test_a_loss_scaler_has_its_overflows_but_not_a_bad_batch(mode):
     assert_close(values(model, optimizer), before)
 
 
+def test_a_bfloat16_loss_and_weight_are_judged_and_rolled_back():
+    guard = Guard(Policy(rollbacks=1, patience=1))
+    weight, optimizer = tf.Variable(1.0, dtype="bfloat16"), guard.protect(SGD(0.5))
+    for shift in (0.0, NAN):
+        with tf.GradientTape() as tape:
+            loss = weight + shift
+        optimizer.apply([tape.gradient(loss, weight)], [weight])
+    assert summary(guard.incidents) == [(1, "nonfinite", "rollback")] and weight.numpy() == 1.0
+
+
+def test_an_unrelated_eager_pass_is_not_held_against_a_compiled_step():
+    guard, other = Guard(), normalized()
+    with tf.GradientTape():
+        other(batch(0, bad_row=0)[0], training=True)
+    _, apply = given_gradients(guard, SGD(), "function")
+    apply([1.0, 1.0])
+    assert not guard.incidents
+
+
 @BOTH
 def test_a_loss_scale_that_collapses_stops_the_run(mode):
     guard, optimizer = Guard(), keras.optimizers.LossScaleOptimizer(SGD(), initial_scale=1.0)

@@ -105,6 +105,25 @@ def test_a_placeholder_that_only_the_loss_needs_may_stay_unfed():
     assert session.run(weight) == 0.5 and names(guard.incidents[0]) == ["loss"]
 
 
+def test_gradients_may_be_fed_in_place_of_their_inputs():
+    guard, (_, weight, loss) = Guard(), regression()
+    optimizer = guard.protect(v1.train.GradientDescentOptimizer(1.0))
+    gradient = tf.clip_by_value(v1.gradients(loss, weight)[0], -5.0, 5.0)
+    train, session = optimizer.apply_gradients([(gradient, weight)]), started()
+    for each in (np.nan, 1.0):
+        session.run(train, {gradient: np.full((3, 1), each)})
+    assert not session.run(weight).any() and names(guard.incidents[0]) == ["weight"]
+
+
+def test_an_iterator_that_a_feed_replaces_is_left_alone():
+    guard, data = Guard(), tf.data.Dataset.from_tensors(batch(0))
+    drawn = v1.data.make_initializable_iterator(data).get_next()  # and never initialised
+    inputs, _, loss = regression(*(v1.placeholder_with_default(each, None) for each in drawn))
+    train = guard.protect(v1.train.GradientDescentOptimizer(0.1)).minimize(loss)
+    started().run(train, dict(zip(inputs, batch(0, bad_row=0), strict=True)))
+    assert guard.skipped and guard.incidents[0].diagnosis.rows == [0]
+
+
 def test_a_check_raises_only_in_runs_without_the_update():
     guard, (inputs, _, loss) = Guard(), regression()
     checked = check_numerics(loss, "the loss")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -25,21 +25,20 @@ def op_of(node: Any) -> tf.Operation:
     return node if isinstance(node, tf.Operation) else node.op
 
 
-def ancestors(nodes: Iterable[Any], *, control: bool = True) -> set[tf.Operation]:
-    """The operations that run when `nodes` do, themselves included."""
+def ancestors(
+    nodes: Iterable[Any], *, control: bool = True, fed: Collection[str] = ()
+) -> set[tf.Operation]:
+    """The operations that run when `nodes` do, themselves included. `fed` are tensors' names."""
     found = set(map(op_of, nodes))
     pending = list(found)
     while pending:
         op = pending.pop()
-        for each in (*(tensor.op for tensor in op.inputs), *(op.control_inputs if control else ())):
+        inputs = [tensor.op for tensor in op.inputs if tensor.name not in fed]
+        for each in inputs + op.control_inputs if control else inputs:
             if each not in found:
                 found.add(each)
                 pending.append(each)
     return found
-
-
-def is_placeholder(op: tf.Operation) -> bool:
-    return op.type in _PLACEHOLDERS
 
 
 def draws_data(op: tf.Operation) -> bool:
@@ -52,7 +51,7 @@ def is_random(op: tf.Operation) -> bool:
 
 def sources(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     """Those by which data enters."""
-    return {op for op in ops if is_placeholder(op) or draws_data(op)}
+    return {op for op in ops if op.type in _PLACEHOLDERS or draws_data(op)}
 
 
 def assigned_by(op: tf.Operation) -> tf.Operation | None:

@@ -117,7 +117,7 @@ def _submit_eagerly(gate: Gate, update: Update, suspects: Suspects, found: Pass)
     gate.guard._conclude(gate.monitor, evidence, ruling)
     if step is None or not step.replayable:
         try:
-            gate.guard._settle(trace=found.recorder and found.recorder.trace)
+            gate.guard._settle(trace=found.recorder.trace if found.recorder else None)
         finally:
             _tracing.plan(gate)
     elif step is not _steps.local.step:  # the compiled call has already returned

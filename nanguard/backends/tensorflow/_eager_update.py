@@ -6,20 +6,20 @@ import contextlib
 import math
 from typing import Any
 
-import numpy as np
+import tensorflow as tf
 
 from nanguard.backends.tensorflow._gate import Gate, buffer_faults, check_faults, host_loss
 from nanguard.backends.tensorflow._measure import RATE_NAME, limit_for
 from nanguard.backends.tensorflow._repair import repair, restore_buffers
 from nanguard.backends.tensorflow._update import (
     COLLAPSE,
-    COLLAPSED_SCALE,
     LARGEST_RATE,
     Gradients,
     Suspects,
     Update,
 )
 from nanguard.backends.tensorflow._variables import EAGER, is_inexact, names_of
+from nanguard.core.decision import COLLAPSED_SCALE
 from nanguard.core.evidence import Evidence, Fault, Role, faults_in, scalar_faults
 from nanguard.core.monitor import Ruling
 from nanguard.core.scan import scan_arrays
@@ -27,7 +27,7 @@ from nanguard.core.stats import ScanResult, Stats
 
 
 def examine(gate: Gate, update: Update, suspects: Suspects) -> Evidence:
-    scale = 1.0 if update.loss_scale is None else float(np.asarray(update.loss_scale))
+    scale = 1.0 if update.loss_scale is None else float(update.loss_scale)
     limit = limit_for(list(update.gradients.values()))
     gradients, tamed = _scan_stages(gate, suspects, scale, limit)
     dead = gate.check_up(suspects.buffers)
@@ -100,7 +100,7 @@ def _scan(gate: Gate, gradients: Gradients, scale: float) -> ScanResult:
 
 def _rate_faults(update: Update) -> list[Fault]:
     rate = update.rate()
-    value = 0.0 if rate is None else float(np.asarray(rate))
+    value = 0.0 if rate is None else float(tf.convert_to_tensor(rate))
     return scalar_faults(
         Role.RATE, RATE_NAME, value * math.inf if abs(value) > LARGEST_RATE else value
     )

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import tensorflow as tf
 
 from nanguard.backends.tensorflow import _snapshot
 from nanguard.backends.tensorflow._internals import native
 from nanguard.backends.tensorflow._journal import GraphJournal, Inbox
 from nanguard.backends.tensorflow._passes import Buffer, eager
 from nanguard.backends.tensorflow._repair import restore_buffers
-from nanguard.backends.tensorflow._update import Suspects, take_outside
+from nanguard.backends.tensorflow._update import Suspects, take_outside, total
 from nanguard.backends.tensorflow._variables import (
     EAGER,
     Store,
@@ -89,8 +90,10 @@ class Gate:
         if self.store is EAGER:
             self._outside = take_outside(eager.current, self.places)
         outside = self._outside
-        faults = self.check_up(buffers or outside.buffers)
-        faults += buffer_faults(outside) + check_faults(outside)
+        faults = buffer_faults(outside) + check_faults(outside)
+        # A first call may be the one that initialises the variables.
+        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            faults += self.check_up(buffers or outside.buffers)
         self._known_faults = faults
         fatal = any(fault.role in FATAL for fault in faults)
         loss = host_loss(outside)
@@ -131,10 +134,7 @@ class Gate:
 
 
 def host_loss(suspects: Suspects) -> float | None:
-    if suspects.loss is None:
-        return None
-    with np.errstate(all="ignore"):
-        return float(np.asarray(suspects.loss).real.sum(dtype=np.float64))
+    return None if suspects.loss is None else float(total(suspects.loss))
 
 
 def buffer_faults(suspects: Suspects) -> list[Fault]:

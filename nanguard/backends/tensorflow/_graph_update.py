@@ -19,14 +19,13 @@ from nanguard.backends.tensorflow._passes import replica_id
 from nanguard.backends.tensorflow._repair import poison, repair, restore_buffers
 from nanguard.backends.tensorflow._update import (
     COLLAPSE,
-    COLLAPSED_SCALE,
     Gradients,
     Suspects,
     Update,
 )
 from nanguard.backends.tensorflow._variables import is_inexact, name_of
 from nanguard.core import decision, journal
-from nanguard.core.decision import Reading, State, Verdict
+from nanguard.core.decision import COLLAPSED_SCALE, Reading, State, Verdict
 from nanguard.core.evidence import FATAL, UNFIXABLE, Role
 
 

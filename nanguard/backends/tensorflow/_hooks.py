@@ -42,7 +42,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute for a while, unseen by objects that track what is assigned to them."""
     put, remove = object.__setattr__, object.__delattr__
     if isinstance(owner, type):
-        put, remove = setattr, delattr  # type: ignore[assignment]
+        put, remove = setattr, delattr
     before = vars(owner).get(name, _ABSENT)
     put(owner, name, value)
     try:

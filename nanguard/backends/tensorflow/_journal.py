@@ -40,6 +40,9 @@ class Inbox(NamedTuple):
     faulty: Any = False
     fatal: Any = False
 
+    def array(self) -> np.ndarray:
+        return np.array(self, np.float32)
+
 
 class GraphJournal:
     def __init__(self, monitor: Monitor, gradients: Sequence[str], others: Sequence[Slot]) -> None:
@@ -48,7 +51,7 @@ class GraphJournal:
         self._others = known + [_SPARE] * _SPARE_SLOTS
         self._places = {slot: place for place, slot in enumerate(known)}
         self._reader = JournalReader(monitor, Layout(gradients, self._others))
-        self._blank = [*_stored(journal.blank(self.layout)), np.float32(Inbox())]
+        self._blank = [*_stored(journal.blank(self.layout)), Inbox().array()]
         self._variables = [private_variable(each, "journal") for each in self._blank]
         # What the variables are known to hold.
         self._store: Store | None = None
@@ -115,10 +118,10 @@ class GraphJournal:
         """Brings the variables up to date, before the graph runs."""
         monitor = self._reader.monitor
         if store is not self._store or monitor.changed or monitor.step != self._step:
-            store.write(self._variables, [*_stored(self._reader.restart()), np.float32(inbox)])
+            store.write(self._variables, [*_stored(self._reader.restart()), inbox.array()])
             self._store, self._step, self._incidents = store, monitor.step, 0
         elif inbox != self._inbox:
-            store.write(self._variables[4:], [np.float32(inbox)])
+            store.write(self._variables[4:], [inbox.array()])
         self._inbox = inbox
 
     def receive(self, store: Store) -> list[Case] | None:

@@ -47,7 +47,7 @@ def probes_of(update: Update, suspects: Suspects) -> list[Probe]:
     rate = update.rate()
     if rate is not None:
         rate = tf.cast(rate, tf.float32)
-        rate = tf.where(abs(rate) > LARGEST_RATE, rate * math.inf, rate)
+        rate *= tf.where(abs(rate) > LARGEST_RATE, tf.float32.max, 1.0)  # which makes it Inf
         probes.append(Probe(Role.RATE, RATE_NAME, rate))
     return probes
 

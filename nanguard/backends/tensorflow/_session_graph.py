@@ -32,19 +32,10 @@ class Station:
     marker: tf.Operation  # runs whenever the update does
     targets: list[tuple[Role, Any]]  # for a trace
     accumulators: Collection[tf.Operation]
-    loss: Any
-    loss_only: Collection[tf.Operation]  # placeholders that the update itself does not need
+    extras: Sequence[tf.Tensor]  # what the guard judges, and the update itself may not need
     replayable: bool
     drawn: Sequence[tf.Tensor]  # batches and random numbers that the graph draws for itself
     draws: Sequence[tf.Tensor]  # their values in a bad step, and nothing in a good one
-
-    def feed_for(self, feed: dict[Any, Any]) -> dict[Any, Any]:
-        """Keeps the guard from asking for a placeholder that the user has had no need to feed."""
-        if not self.loss_only:
-            return {}
-        fed = {each if isinstance(each, str) else getattr(each, "name", None) for each in feed}
-        missing = any(op.outputs[0].name not in fed for op in self.loss_only)
-        return {self.loss: 0.0} if missing else {}
 
 
 def on_add_checks(original: Any) -> Any:
@@ -65,6 +56,9 @@ def build(gate: Gate, update: Update) -> list[Any]:
     gradients = list(update.gradients.values())
     upstream = ancestry.ancestors([*gradients, tf.no_op(name="nanguard/dependencies")])
     suspects = _suspects(update, upstream)
+    targets = _targets(update, suspects)
+    loss_ops = ancestry.ancestors([] if suspects.loss is None else [suspects.loss])
+    extras = _make_optional(suspects)
     with contextlib.nullcontext() if graph.building_function else _internals.v1_control_flow():
         outcome = _dispatch.build(gate, update, suspects)
         done = list(outcome.done)
@@ -73,14 +67,12 @@ def build(gate: Gate, update: Update) -> list[Any]:
         stateful = [op for op in upstream if ancestry.draws_data(op) or ancestry.is_random(op)]
         drawn = [each for op in stateful if ancestry.at_top_level(op) for each in op.outputs]
         draws = _on_incident(outcome.bad, drawn) if top_level and drawn else []
-    loss_ops = ancestry.ancestors([] if suspects.loss is None else [suspects.loss])
     station = Station(
         gate,
         _outermost(done[0]),
-        _targets(update, suspects),
+        targets,
         ancestry.ancestors(gradients, control=False) - loss_ops,
-        suspects.loss,
-        [op for op in loss_ops - upstream if top_level and ancestry.is_placeholder(op)],
+        extras,
         top_level and all(map(ancestry.at_top_level, filter(ancestry.draws_data, stateful))),
         drawn if draws else [],
         draws,
@@ -119,11 +111,26 @@ def _suspects(update: Update, upstream: Collection[tf.Operation]) -> Suspects:
 
     own.checks = list(filter(belongs, everything.checks))
     suspects = take_suspects(own, update.gradients)
-    if suspects.loss is not None:
-        with tf.name_scope("nanguard"):
-            suspects.loss = tf.identity(total(suspects.loss), name="loss")
     suspects.incoming = _incoming(upstream, inputs)
     return suspects
+
+
+def _make_optional(suspects: Suspects) -> list[tf.Tensor]:
+    """Passes all but the final gradients through tensors that a run can feed instead."""
+    extras = []
+
+    def optional(tensor: Any) -> Any:
+        if not ancestry.at_top_level(tensor):
+            return tensor
+        with tf.init_scope(), tf.name_scope("nanguard"):
+            extras.append(tf.compat.v1.placeholder_with_default(values_of(tensor), None))
+        return extras[-1]
+
+    suspects.loss = None if suspects.loss is None else optional(suspects.loss)
+    suspects.stages[:-1] = [{k: optional(g) for k, g in s.items()} for s in suspects.stages[:-1]]
+    suspects.checks = [each._replace(tensor=optional(each.tensor)) for each in suspects.checks]
+    suspects.incoming = [(name, optional(tensor)) for name, tensor in suspects.incoming]
+    return extras
 
 
 def _incoming(
@@ -136,11 +143,11 @@ def _incoming(
         behind = ancestry.ancestors([each])
         if ancestry.sources(behind) <= inputs:
             candidates |= behind
-    shared = {each.op for each in tf.compat.v1.global_variables()}
+    names: dict[Any, str] = {each.op: each.op.name for each in tf.compat.v1.global_variables()}
     found = [
-        (variable.name, op.inputs[1])
+        (names[variable], op.inputs[1])
         for op in candidates
-        if (variable := ancestry.assigned_by(op)) in shared and ancestry.at_top_level(op)
+        if (variable := ancestry.assigned_by(op)) in names and ancestry.at_top_level(op)
     ]
     return sorted((each for each in found if is_inexact(each[1])), key=lambda each: each[0])
 

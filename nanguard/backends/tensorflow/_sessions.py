@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import tensorflow as tf
-
-from nanguard.backends.tensorflow import _ancestry as ancestry
 from nanguard.backends.tensorflow import _replay
 from nanguard.backends.tensorflow._errors import CheckFailed
-from nanguard.backends.tensorflow._passes import Check, notes_for, notes_of
+from nanguard.backends.tensorflow._passes import notes_of
 from nanguard.backends.tensorflow._session_graph import Station
-from nanguard.backends.tensorflow._variables import SessionStore, is_inexact
+from nanguard.backends.tensorflow._session_plan import Plan, make_plan, names_in
+from nanguard.backends.tensorflow._variables import SessionStore
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.monitor import Case
 from nanguard.core.scan import measure
@@ -24,18 +22,9 @@ from nanguard.diagnosis.trace import Trace
 
 
 @dataclass
-class _Plan:
-    """What one set of fetches involves."""
-
-    stations: list[Station]
-    buffers: list[Any] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-
-
-@dataclass
 class _Account:
     store: SessionStore
-    plans: dict[frozenset[Any], _Plan] = field(default_factory=dict)
+    plans: dict[tuple[frozenset[str], ...], Plan] = field(default_factory=dict)
     # Threads may share a session, and must not share a half-read journal.
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -52,20 +41,20 @@ def on_run(
     if session not in _accounts:
         _accounts[session] = _Account(SessionStore(session, original))
     account = _accounts[session]
-    wanted = _elements(session.graph, fetches)
+    wanted = names_in(session.graph, fetches), names_in(session.graph, list(feed_dict or ()))
     if wanted not in account.plans:
-        account.plans[wanted] = _make_plan(session.graph, wanted, notes.stations)
+        account.plans[wanted] = make_plan(session.graph, *wanted)
     plan = account.plans[wanted]
     if not plan.stations:
         return original(session, fetches, feed_dict, *args, **kwargs)
-    feed = {**{check.armed: False for check in plan.checks}, **(feed_dict or {})}
-    for station in plan.stations:
-        feed.update(station.feed_for(feed))
+    feed = dict.fromkeys(plan.unavailable, 0.0) | {check.armed: False for check in plan.checks}
+    feed.update(feed_dict or {})
     run = _Run(session, account.store, plan, feed)
     with account.lock:
         run.prepare()
-    extra = [each.draws for each in plan.stations], [each.counts for each in plan.checks]
-    result, (draws, counts) = original(session, (fetches, extra), feed, *args, **kwargs)
+    draws = [each.draws if each in plan.drawing else [] for each in plan.stations]
+    everything = fetches, draws, [each.counts for each in plan.checks]
+    result, draws, counts = original(session, everything, feed, *args, **kwargs)
     with account.lock:
         bad = run.settle(draws)
     for check, found in zip(plan.checks, counts, strict=True):
@@ -85,44 +74,8 @@ def on_make_callable(
     return functools.partial(session.run, fetches)
 
 
-def _elements(graph: tf.Graph, fetches: Any) -> frozenset[tf.Operation]:
-    found = set()
-    for each in tf.nest.flatten(fetches):
-        try:
-            composite = isinstance(each, tf.IndexedSlices | tf.SparseTensor)
-            found.add(ancestry.op_of(each if composite else graph.as_graph_element(each)))
-        except (TypeError, ValueError, KeyError):
-            continue  # no update; or a mistake, on which the session has more to say
-    return frozenset(found)
-
-
-def _make_plan(graph: tf.Graph, wanted: frozenset[Any], stations: Sequence[Station]) -> _Plan:
-    running = ancestry.ancestors(wanted)
-    plan = _Plan([each for each in stations if each.marker in running])
-    if not plan.stations:
-        return plan
-    keys = tf.compat.v1.GraphKeys
-    written = {each for op in running for each in ancestry.may_write(op)}
-    # Restoring an accumulator of gradients would undo the zeroing that follows its update.
-    excluded = {op for each in plan.stations for op in each.accumulators}
-    excluded.update(each.op for station in plan.stations for each in station.gate.updated())
-    for each in graph.get_collection(keys.GLOBAL_VARIABLES) + graph.get_collection(
-        keys.LOCAL_VARIABLES
-    ):
-        if (
-            each.op in written
-            and each.op not in excluded
-            and is_inexact(each)
-            and not each.trainable
-        ):
-            plan.buffers.append(each)
-    checks = (each for found in notes_for(graph).passes.values() for each in found.checks)
-    plan.checks = [each for each in checks if each.armed.op in running]
-    return plan
-
-
 class _Run:
-    def __init__(self, session: Any, store: SessionStore, plan: _Plan, feed: Any) -> None:
+    def __init__(self, session: Any, store: SessionStore, plan: Plan, feed: Any) -> None:
         self._session, self._store, self._plan, self._feed = session, store, plan, feed
         self._gates = list({station.gate: None for station in plan.stations})
         # What a replay must see as it was. A skip leaves the weights alone; other policies do not.
@@ -149,7 +102,7 @@ class _Run:
                 bad |= cases[-1].kind != "spike"
                 self._restore_buffers(cases[-1])
             replay = None
-            if station.replayable and len(cases) == 1:
+            if station in self._plan.replayable and len(cases) == 1:
                 replay = functools.partial(self._replay, station, drawn)
             try:
                 gate.guard._settle(replay=replay, batch=self._batch() if cases else None)
@@ -175,7 +128,7 @@ class _Run:
     def _replay(self, station: Station, drawn: Sequence[Any]) -> Trace:
         from nanguard.backends.tensorflow._recorder import trace_session
 
-        feed = {**dict(zip(station.drawn, drawn, strict=True)), **self._feed}
+        feed = {**dict(zip(station.drawn, drawn, strict=False)), **self._feed}
         after = self._store.read(self._kept)
         self._store.write(self._kept, self._before)
         try:

@@ -25,10 +25,14 @@ def capture(store: Store, variables: Sequence[Any], buffers: Sequence[Buffer]) -
     earlier = {id(each.written.variable): each.before for each in buffers}
     variables = list({id(each): each for each in variables}.values())
     values = [
-        np.array(earlier.get(id(variable), value))
+        _on_host(earlier.get(id(variable), value))
         for variable, value in zip(variables, store.read(variables), strict=True)
     ]
     pairs = zip(variables, values, strict=True)
     if any(is_inexact(variable) and measure(value).nan for variable, value in pairs):
         return None
     return Snapshot(variables, values)
+
+
+def _on_host(value: Any) -> np.ndarray:
+    return np.array(value.numpy() if hasattr(value, "numpy") else value)

@@ -15,8 +15,6 @@ from nanguard.backends.tensorflow._writes import Kind
 from nanguard.core.decision import FLOAT32_LIMIT
 from nanguard.core.sites import Site
 
-# A dynamic loss scale this low has been halved for steps on end, and is not the cause.
-COLLAPSED_SCALE = 2.0**-8
 COLLAPSE = "the loss scale has collapsed"
 # Times a gradient below the limit, a smaller rate cannot overflow the weights.
 LARGEST_RATE = FLOAT32_LIMIT / 16
@@ -99,7 +97,8 @@ def take_outside(found: Pass, keys: Collection[int]) -> Suspects:
     """The same for an eager pass whose update is compiled, and measures its own gradients."""
     backwards = _take_backwards(found, dict.fromkeys(keys))
     found.clips.clear()
-    return Suspects([], _take_loss(found, backwards, None), *_take_rest(found, backwards))
+    buffers, checks = _take_rest(found, backwards)
+    return Suspects([], _take_loss(found, backwards, None), buffers if backwards else [], checks)
 
 
 def _take_loss(found: Pass, backwards: Sequence[Backward], loss_scale: Any) -> Any:
@@ -132,7 +131,8 @@ def total(loss: Any) -> tf.Tensor:
         loss = tf.reduce_sum(loss)
         largest = float(tf.float32.max)
         loss = tf.where(tf.math.is_finite(loss), tf.clip_by_value(loss, -largest, largest), loss)
-    return tf.reduce_sum(tf.cast(loss, tf.float32))
+    loss = tf.cast(loss, tf.float32)
+    return loss if loss.shape.rank == 0 else tf.reduce_sum(loss)
 
 
 def _take_backwards(found: Pass, final: Gradients) -> list[Backward]:
