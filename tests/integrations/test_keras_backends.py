@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+# The tests that run code of a backend's own.
+ONLY = ["-k", "no_mark or gradient or stop_reaches or rollback or scaler or backup"]
 SCRIPT = """
 import pickle
 
@@ -28,28 +30,30 @@ x[6] = np.nan
 options = dict(batch_size=4, shuffle=False, verbose=0)
 
 fitted = make_model()
-history = fitted.fit(x, y, validation_data=(x[:4], y[:4]), **options).history
-assert history["nanguard/bad_steps"] == [1.0], history
 fitted.train_on_batch(x[4:8], y[4:8])
+history = fitted.fit(x, y, **options).history
+assert history["nanguard/bad_steps"] == [2.0], history
 copied = pickle.loads(pickle.dumps(fitted))
-
-stepped = make_model()
-stepped.train_on_batch(x[4:8], y[4:8])
 
 own, callback = make_model(), GuardCallback()
 own.fit(x, y, callbacks=[callback], **options)
 assert len(callback.guard.incidents) == 1
 
-for model in (fitted, copied, stepped, own):
+for model in (fitted, copied, own):
     assert all(np.isfinite(each).all() for each in model.get_weights())
 """
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_the_callback_on_another_backend(backend):
     suite = Path(__file__).with_name("test_keras_callback.py")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite), *ONLY],
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,
         text=True,
@@ -70,7 +74,7 @@ def test_run_attaches_the_callback_and_guards_nothing_twice(
     assert done.returncode == 0, done.stderr[-6000:]
     log = [json.loads(each) for each in (tmp_path / "out/incidents.jsonl").read_text().splitlines()]
     assert [(each["step"], each["framework"]) for each in log] == [
-        (step, backend) for step in (1, 3, 0, 1)
+        (step, backend) for step in (0, 2, 1)
     ]
     found = log[0]["diagnosis"]
     assert (found["cause"], found["rows"]) == ("bad-input", [2])

@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import zipfile
+from pathlib import Path
 
 import h5py
 import keras
@@ -184,7 +185,7 @@ def test_backup_and_restore_resumes_the_guard(tmp_path):
 
 def test_a_saved_model_resumes_the_guard_unless_it_gets_a_new_optimizer(tmp_path):
     path = tmp_path / "model.keras"
-    model = make_model()
+    model = make_model(run_eagerly=True)
     fit(model, data(bad=[2]), keras.callbacks.ModelCheckpoint(path), GuardCallback())
     assert "nanguard" not in zipfile.ZipFile(path).read("config.json").decode()
     assert_same(copy.deepcopy(model), model)
@@ -192,23 +193,36 @@ def test_a_saved_model_resumes_the_guard_unless_it_gets_a_new_optimizer(tmp_path
     resumed, tuned = GuardCallback(), GuardCallback()
     fit(keras.models.load_model(path), data(), resumed)
     other = keras.models.load_model(path)
-    other.compile("sgd", "mse")
+    other.compile("sgd", "mse", run_eagerly=True)
     fit(other, data(), tuned)
 
     assert (steps_of(resumed), len(resumed.guard.incidents)) == (10, 1)
     assert (steps_of(tuned), len(tuned.guard.incidents)) == (5, 0)
 
 
-@pytest.mark.parametrize("text", ["{", '{"version": 99}'])
-def test_a_state_that_cannot_be_read_costs_only_a_warning(tmp_path, text, caplog):
-    path, model = tmp_path / "model.weights.h5", make_model()
+def model_loaded_with(text, folder):
+    path, model = folder / "model.weights.h5", make_model(run_eagerly=True)
     model.save_weights(path)
     with h5py.File(path, "r+") as file:
         file.attrs["nanguard.json"] = text
     model.load_weights(path)
+    return model
+
+
+def test_a_state_of_the_first_version_is_still_read(tmp_path):
+    sample = Path(__file__).parents[1] / "fixtures" / "keras_state_v1.json"
+    model, callback = model_loaded_with(sample.read_text(), tmp_path), GuardCallback()
+
+    assert fit(model, data(1), callback)["nanguard/bad_steps"] == [1.0]
+    assert steps_of(callback) == 2
+
+
+@pytest.mark.parametrize("text", ["{", '{"version": 99}'])
+def test_a_state_that_cannot_be_read_costs_only_a_warning(tmp_path, text, messages):
+    model = model_loaded_with(text, tmp_path)
 
     assert np.isfinite(fit(model, data(1), GuardCallback())["loss"]).all()
-    assert "resuming from the checkpoint failed" in caplog.text
+    assert any("resuming from the checkpoint failed" in each for each in messages())
 
 
 def test_a_poisoned_model_does_not_replace_a_good_checkpoint(tmp_path, messages):
@@ -230,7 +244,7 @@ def test_a_copy_has_the_same_settings_and_a_guard_of_its_own():
     original = GuardCallback(Policy(action="raise"))
 
     with pytest.raises(NonFiniteError):
-        fit(make_model(), data(1, bad=[0]), copy.deepcopy(original))
+        fit(make_model(run_eagerly=True), data(1, bad=[0]), copy.deepcopy(original))
     assert original.guard.incidents == []
 
 

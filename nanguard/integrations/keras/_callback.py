@@ -44,7 +44,7 @@ class GuardCallback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.guard = backend().Guard(policy, out=out, on_incident=on_incident)
-        self._settings = {"policy": policy, "out": out, "on_incident": on_incident}
+        self._settings: dict[str, Any] = {"policy": policy, "out": out, "on_incident": on_incident}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tuners copy their callbacks for each trial. A copy has a fresh guard."""

@@ -47,7 +47,7 @@ def begin_fit(model: keras.Model) -> None:
     text, link.loaded = link.loaded, None
     if text is None or link.guard._latest is not None:
         return
-    with _shield("resuming from the checkpoint"):
+    with link.guard._shield("resuming from the checkpoint"):
         saved = json.loads(text)
         if saved["version"] > VERSION:
             raise ValueError("a newer nanguard wrote its state; upgrade nanguard")
@@ -61,12 +61,12 @@ def _on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwa
     if link.guard is None or path is None:
         return original(model, filepath, *args, **kwargs)
     if link.at_start is not None and path.is_file():
-        with _shield("the check of the checkpoint"):
+        with link.guard._shield("the check of the checkpoint"):
             faults = _poison(model, link.at_start)
             if faults:
                 filepath = path = _set_aside(path, faults[0])
     result = original(model, filepath, *args, **kwargs)
-    with _shield("saving the guard's state"):
+    with link.guard._shield("saving the guard's state"):
         state = link.guard.state_dict()
         saved = {"version": VERSION, "iterations": _iterations(model), "guard": state}
         _write(path, json.dumps(saved))
@@ -88,7 +88,7 @@ def _on_load_model(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> A
 def _remember(model: Any, filepath: Any) -> None:
     path = _local_path(filepath)
     with _shield("reading the guard's state"):
-        link_of(model).loaded = path and _read(path)
+        link_of(model).loaded = None if path is None else _read(path)
 
 
 def _poison(model: keras.Model, at_start: ScanResult) -> list[Fault]:

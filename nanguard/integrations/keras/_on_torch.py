@@ -13,8 +13,8 @@ import torch
 
 from nanguard.backends.torch._buffers import Buffers
 from nanguard.backends.torch._gate import Gate, gate_of
-from nanguard.backends.torch._gauge import _COLLAPSED_SCALE
 from nanguard.backends.torch._guard import Guard
+from nanguard.core.decision import COLLAPSED_SCALE
 from nanguard.core.evidence import Evidence
 from nanguard.core.scan import scan
 from nanguard.diagnosis.replay import replaying
@@ -96,8 +96,11 @@ class _Junction:
         with contextlib.ExitStack() as stack:
             for name, method in self._methods.items():
                 stack.enter_context(overridden(self._optimizer, name, method))
-            stack.callback(lambda: self._bridge and self._bridge.take_back_state())
-            yield
+            try:
+                yield
+            finally:
+                if self._bridge is not None:
+                    self._bridge.take_back_state()
 
     def _scale_loss(self, original: Any, loss: Any) -> Any:
         self._loss = self._guard.observe(loss).detach()
@@ -123,7 +126,7 @@ class _Junction:
     def _is_ordinary_overflow(self, grads: Sequence[Any]) -> bool:
         if core_of(self._optimizer) is self._optimizer or self._loss is None:
             return False
-        can_fall = float(loss_scale(self._optimizer)) > _COLLAPSED_SCALE
+        can_fall = float(loss_scale(self._optimizer)) > COLLAPSED_SCALE
         return can_fall and not scan(list(grads)).finite and math.isfinite(self._loss.sum())
 
     def _excuse(self) -> None:
