@@ -182,12 +182,12 @@ def _remap(call: Call, positions: list[int]) -> Remap:
     """Runs the move again on other arrays. Of the call it keeps the indices alone."""
     kept = [None if _is_inexact(each) else np.array(each) for each in call.inputs]
     op_type, count = call.op_type, len(call.outputs)
-    widened = {
+    widened: dict[str, Any] = {
         name: [tf.float64] * count if op_type == "IdentityN" else tf.float64
         for name in ("T", "Tparams")
         if name in call.attributes
     }
-    attributes: dict[str, Any] = {**call.attributes, **widened}
+    attributes = call.attributes | widened
     if op_type.startswith("Resource"):
         op_type, attributes, kept = _as_plain_gather(call, kept)
 
