@@ -1,5 +1,7 @@
 """`protect` and `watch` on the ways in which people write a step."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -53,6 +55,19 @@ def test_accumulation_loses_only_the_bad_batch(guard):
     tx = guard.protect(optax.MultiSteps(optax.sgd(0.1, momentum=0.9), 2))
     assert not tx.has_updated(tx.init(weights()))
     assert_skip_is_whole(guard, jax.jit(make_step(tx)), start(tx))
+
+
+def test_updates_need_not_look_like_the_gradients(guard):
+    tx = guard.protect(optax.lookahead(optax.sgd(0.1), 2, 0.5))
+
+    @jax.jit
+    def step(params, opt_state, x):
+        updates, opt_state = tx.update(jax.grad(loss_fn)(params.fast, x), opt_state, params)
+        return updates, opt_state
+
+    params = optax.LookaheadParams.init_synced(weights())
+    updates, _ = step(params, tx.init(params), batch(0, 5))
+    np.testing.assert_array_equal(jax.tree.leaves(updates), 0)
 
 
 def test_a_step_compiled_ahead_of_time_is_guarded(guard):
@@ -188,6 +203,12 @@ def test_a_bad_loss_that_only_the_host_sees_is_undone_or_owned_up_to(guard):
     assert summary(guard) == [(0, "skip"), (1, "warn")]
 
 
+def test_a_watched_epoch_keeps_its_good_steps(guard):
+    tx = guard.protect(optax.sgd(0.1, momentum=0.9))
+    epoch = guard.watch(lambda *given: (*train(make_step(tx), given[:2], given[2]),))
+    assert_same(epoch(*start(tx)(), [*CLEAN, batch(0, 5)]), epoch(*start(tx)(), CLEAN))
+
+
 def test_observing_after_the_step_does_not_cost_the_next_one(guard):
     tx = guard.protect(optax.sgd(0.1))
     step, state = jax.jit(make_step(tx)), start(tx)()
@@ -211,6 +232,7 @@ def test_a_stop_leaves_donated_state_usable():
 def test_other_state_is_put_back_but_keys_go_on(guard):
     tx = guard.protect(optax.sgd(0.1))
 
+    @guard.watch
     @jax.jit
     def step(params, average, key, hidden, total, x):
         key, noise = jax.random.split(key)
@@ -271,13 +293,14 @@ def test_our_clipping_tames_an_overflowing_norm(guard):
     assert [(each.kind, each.action) for each in guard.incidents] == [("overflow", "clip")]
 
 
-def test_large_updates_are_proved_or_verified(guard):
+@pytest.mark.parametrize("donated", [(), (0, 1)], ids=["copying", "in place"])
+def test_large_updates_are_proved_or_verified(guard, donated):
     """Large enough that the update runs only after the decision, on the strength of a probe."""
     tx = guard.protect(optax.inject_hyperparams(optax.adam)(0.1))
     plain = optax.adam(0.1)
     params = np.ones((128, 128), "f")
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=donated)
     def step(params, opt_state, grads, settings):
         opt_state.hyperparams.update(settings)
         updates, opt_state = tx.update(grads, opt_state, params)
@@ -286,13 +309,14 @@ def test_large_updates_are_proved_or_verified(guard):
     def attempt(corner, rate=0.1, eps=1e-8):
         grads = params.copy()
         grads[77, 99] = corner
-        return step(params, tx.init(params), grads, {"learning_rate": rate, "eps": eps})[0]
+        return step(params, tx.init(params), grads, {"learning_rate": rate, "eps": eps})
 
     expected = params + jax.jit(plain.update)(params, plain.init(params))[0]
-    np.testing.assert_allclose(attempt(1.0), expected, rtol=1e-6)
-    np.testing.assert_allclose(attempt(1.0, eps=0.0), expected, rtol=1e-6)
+    np.testing.assert_allclose(attempt(1.0)[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(attempt(1.0, eps=0.0)[0], expected, rtol=1e-6)
     for fault in ({"corner": 0.0, "eps": 0.0}, {"corner": 1.0, "rate": np.nan}, {"corner": 1e21}):
-        assert_same(attempt(**fault), params)
+        after, opt_state = attempt(**fault)
+        assert_same((after, opt_state.inner_state), (params, plain.init(params)))
     assert summary(guard) == [(2, "skip"), (3, "skip"), (4, "skip")]
 
 

@@ -126,7 +126,7 @@ def _call(program: Program, *args: Any) -> list[Any]:
     thread.observed = None
     thread.sources.clear()
     cases = {s: _read(s, program, each) for s, each in zip(stations, journals, strict=False)}
-    thread.last = [Attempt(station, program, not found) for station, found in cases.items()]
+    thread.last = [Attempt(s, program, not found) for s, found in cases.items()]
     if thread.attempts is not None:
         thread.attempts += thread.last
     if any(cases.values()):
@@ -196,8 +196,8 @@ def _recover(
             if is_deleted(args[pair.old]):
                 _internals.revive(args[pair.old], results[pair.new])
         raise stop.with_traceback(None)
-    if any(station.monitor.skipped for station in cases):
-        _heal_fed_back(args, results)
+    if not program.loops and any(station.monitor.skipped for station in cases):
+        _put_back_what_was_fed_back(program, args, results)
     for station in cases if program.whole else ():
         snapshot, station.restored = station.restored, None
         if snapshot is not None:
@@ -220,14 +220,15 @@ def _batch(program: Program, args: list[Any]) -> Batch:
     return tuple(each for at, each in enumerate(args) if at not in state and program.whole), {}
 
 
-def _heal_fed_back(args: Sequence[Any], results: list[Any]) -> None:
+def _put_back_what_was_fed_back(program: Program, args: Sequence[Any], results: list[Any]) -> None:
     """A result that the last call returned and this one took is state, whatever its jaxpr says."""
     for old in args:
         at = place_among_last_results(old)
-        if at is None or at >= len(results) or is_deleted(old):
+        if at is None or at not in program.loose or is_deleted(old):
             continue
+        # A scalar may be the clock that picks the data, and so goes on if it can.
         new = results[at]
-        if jax.typeof(new).shape == old.shape and _measure.spoiled(new, old).any():
+        if new.shape == old.shape and (old.ndim or _measure.spoiled(new, old)):
             results[at] = old
 
 

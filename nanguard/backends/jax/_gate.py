@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
 def watched(gate: Gate) -> Iterator[tuple[Role, str, Slot, Slot | None]]:
     """What a gate counts besides the loss and the gradients: role, name, tensor, its old value."""
-    given, names = gate.given, gate.tag.station.names
+    given, names = gate.given, gate.tag.update_names
     for name, old, new in gate.buffers:
         yield Role.BUFFER, name, new, old
     for name, new, old in zip(gate.tag.state_names, given.new_state, given.old_state, strict=True):
@@ -128,68 +128,6 @@ def judge(gate: Gate, values: Values, setting: Setting) -> tuple[Journal, Outcom
     )
 
 
-def commit(gate: Gate, values: Values, outcome: Outcome, old_of: dict[Slot, Slot]) -> list[Slot]:
-    """Defines the gate's results. Returns those of `old_of` that need no more putting back."""
-    given = gate.given
-    if not gate.deferred:
-        operands = _markers.Operands(*map(values.of, given))
-        operands = operands._replace(updates=_slowed(gate, operands.updates, outcome))
-        if not given.updates:
-            operands = operands._replace(new_state=_shortened(gate, values, outcome))
-        values.put(gate.results, _markers.select(outcome.apply, operands))
-        return gate.results
-
-    defined = [*gate.results, *(node.outs[0] for node in gate.tail)]
-
-    def approved() -> list[Any]:
-        inside = Values(values).evaluate(gate.deferred)
-        state = inside.of(given.new_state) if given.updates else _shortened(gate, inside, outcome)
-        inside.put(gate.results, [*_slowed(gate, inside.of(given.updates), outcome), *state])
-        return inside.evaluate(gate.tail).of(defined)
-
-    def withheld() -> list[Any]:
-        shapes = zip(values.of(given.gradients), given.updates, strict=False)
-        zeros = [lax.full_like(like, -0.0, slot.aval.dtype) for like, slot in shapes]
-        results = map(_typed_as, [*zeros, *values.of(given.old_state)], gate.results)
-        inside = Values(values).put(gate.results, results).evaluate(gate.tail)
-        return [_typed_as(inside[old_of.get(slot, slot)], slot) for slot in defined]
-
-    # JAX drops the results that nothing uses, such as the updates themselves.
-    values.put(defined, lax.cond(outcome.apply, approved, withheld))
-    return defined
-
-
-def _slowed(gate: Gate, updates: Sequence[Any], outcome: Outcome) -> Sequence[Any]:
-    """Scaling the update, not the rate, leaves a schedule nothing to undo."""
-    if not gate.tag.station.policy.rollbacks:
-        return updates
-    return [(each * outcome.lr_scale).astype(each.dtype) for each in updates]
-
-
-def _shortened(gate: Gate, values: Values, outcome: Outcome) -> list[Any]:
-    """The same for a hand-written update, where only old and new values are to be seen."""
-    new, old, scale = (
-        values.of(gate.given.new_state),
-        values.of(gate.given.old_state),
-        outcome.lr_scale,
-    )
-    if not gate.tag.station.policy.rollbacks:
-        return new
-    weights = {slot.shape for slot in gate.given.gradients}
-    return [
-        jnp.where((scale < 1) & jnp.isfinite(a), a + scale * (b - a), b).astype(b.dtype)
-        if _markers.is_inexact(b) and b.shape in weights
-        else b
-        for a, b in zip(old, new, strict=True)
-    ]
-
-
-def _typed_as(value: Any, slot: Slot) -> Any:
-    if jax.typeof(value).dtype != slot.aval.dtype:
-        value = jnp.astype(value, slot.aval.dtype)
-    return vary(value, _internals.varying_axes(slot.aval))
-
-
 def _state(written: Journal) -> decision.State:
     return decision.unflatten(list(written.state))
 
@@ -237,15 +175,9 @@ def _try(node: Any, operands: list[Any]) -> Any:
     if node.op == "broadcast_in_dim":
         return jnp.broadcast_to(operands[0], (3,))
     axes = frozenset().union(*(_internals.varying_axes(jax.typeof(each)) for each in operands))
-    operands = [vary(each, axes) for each in operands]
+    operands = [_internals.vary(each, axes) for each in operands]
     params = {key: None if "sharding" in key else value for key, value in node.params.items()}
     return node.eqn.primitive.bind(*operands, **params)
-
-
-def vary(value: Any, axes: Any) -> Any:
-    """The value, typed as one that may differ between the devices along `axes`."""
-    missing = frozenset(axes) - _internals.varying_axes(jax.typeof(value))
-    return lax.pcast(value, tuple(missing), to="varying") if missing else value
 
 
 def _spoiled(
@@ -295,16 +227,25 @@ def _examine(gate: Gate, values: Values, setting: Setting, loss: Any, limit: flo
 
 
 def _origin(gate: Gate, values: Values, setting: Setting, limit: float) -> Any:
-    """The first device whose own gradients are bad; failing that, its loss or its buffers."""
+    """The first device at fault, by the first sign that has not spread to all of them."""
     devices = setting.devices
     if not devices.axes:
         return jnp.int32(0)
-    own = ~(jnp.sqrt(sum(map(_measure.sum_of_squares, values.of(gate.local)))) <= limit)
-    other = ~jnp.isfinite(setting.loss[0])
-    for _, old, new in gate.buffers:
-        other |= _measure.spoiled(values[new], values[old]).any()
-    first = -devices.largest(-jnp.where(jnp.stack([own, other]), devices.rank, _NOBODY))
-    return jnp.select(list(first < _NOBODY), list(first), 0).astype(jnp.int32)
+
+    def any_spoiled(pairs: Any) -> Any:
+        return jnp.any(jnp.array([_measure.spoiled(*values.of(each)).any() for each in pairs]))
+
+    signs = jnp.stack(
+        [
+            ~(jnp.sqrt(sum(map(_measure.sum_of_squares, values.of(gate.local)))) <= limit),
+            ~jnp.isfinite(setting.loss[0]),
+            any_spoiled((new, old) for _, old, new in gate.buffers),
+            any_spoiled(zip(gate.data)),
+        ]
+    )
+    first = -devices.largest(-jnp.where(signs, devices.rank, _NOBODY))
+    telling = (first < _NOBODY) & (devices.largest((~signs).astype(jnp.int32)) > 0)
+    return jnp.select(list(telling), list(first), 0).astype(jnp.int32)
 
 
 def _read(

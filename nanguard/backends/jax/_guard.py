@@ -130,6 +130,9 @@ class Guard(BaseGuard):
             self._wards[key] = Ward(self)
         return self._wards[key]
 
+    def _arm(self, case: Case) -> str:
+        return "this step was not replayed; nanguard.explain(step, ...) finds the line and cause"
+
     def _explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
         """A sharded `jit` computes as one device, so only the rows can tell which is at fault."""
         diagnosis = super()._explain(case, trace, replay)

@@ -70,14 +70,14 @@ def _intercept_compiled(runner_for: Callable[[dict[str, Any]], Runner | None]) -
     @functools.wraps(lower)
     def lower_and_remember(traced: Any, **options: Any) -> Any:
         lowered = lower(traced, **options)
-        lowered._lowering.nanguard_runner = runner_for(traced._params)
+        lowered._lowering.nanguard_parameters = traced._params
         return lowered
 
     @functools.wraps(compile_)
     def compile_and_redirect(lowered: Any, *args: Any, **options: Any) -> Any:
         compiled = compile_(lowered, *args, **options)
-        runner = getattr(lowered._lowering, "nanguard_runner", None)
-        if runner is not None:
+        parameters = getattr(lowered._lowering, "nanguard_parameters", None)
+        if parameters is not None and (runner := runner_for(parameters)) is not None:
             compiled._call = functools.partial(_call_flat, runner, lowered.out_tree)
         return compiled
 
@@ -105,6 +105,12 @@ def revive(donated: Any, value: Any) -> None:
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The axes of a `shard_map` over which a value may differ, where it tracks that."""
     return frozenset(aval.mat.varying)
+
+
+def vary(value: Any, axes: Any) -> Any:
+    """The value, typed as one that may differ between the devices along `axes`."""
+    missing = frozenset(axes) - varying_axes(jax.typeof(value))
+    return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
 
 
 def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:

@@ -41,7 +41,7 @@ class Operands(NamedTuple):
     old_state: Sequence[Any]
     gradients: Sequence[Any]
     unclipped: Sequence[Any]  # empty unless the gradients came from our `clip_by_global_norm`
-    params: Sequence[Any]  # empty if the optimizer was not given them
+    params: Sequence[Any]  # one for each update; empty if the optimizer was not given them
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Update:
 
     station: Station
     sizes: tuple[int, ...] = ()  # of the groups of `Operands`
+    update_names: tuple[str, ...] = ()
     state_names: tuple[str, ...] = ()
     site: Site | None = None
     bare: bool = False  # no optimizer: the updates are the gradients, for the user to apply
@@ -106,14 +107,14 @@ def withhold_if_bad(*flat: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
     good = jnp.array(True)
     for each in (*given.gradients, *given.updates):
         good &= jnp.isfinite(each).all(axis=range(lanes, each.ndim))
-    return select(good, given)
+    return select(good, given.updates, given.new_state, given.old_state)
 
 
-def select(apply: Any, given: Operands) -> list[Any]:
+def select(apply: Any, updates: Any, new_state: Any, old_state: Any) -> list[Any]:
     """LEAVE's results: the new ones where `apply`, which has one flag for each lane of `vmap`."""
     # Adding -0.0 changes no weight, not even the sign of a zero.
-    pairs = [(each, jnp.array(-0.0, each.dtype)) for each in given.updates]
-    pairs += zip(given.new_state, given.old_state, strict=True)
+    pairs = [(each, jnp.array(-0.0, each.dtype)) for each in updates]
+    pairs += zip(new_state, old_state, strict=True)
     return [choose(apply, new, old) for new, old in pairs]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from nanguard.backends.jax import _markers
-from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors
+from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors, markers_of
 from nanguard.backends.jax._vocabulary import COPIES, DEVICE_SUMS, ELEMENTWISE
 
 _KEEP_PLACES = ELEMENTWISE | COPIES | DEVICE_SUMS | {"broadcast_in_dim"}
@@ -18,6 +18,7 @@ _KEEP_PLACES = ELEMENTWISE | COPIES | DEVICE_SUMS | {"broadcast_in_dim"}
 WEIGHT = "weight"  # an optimizer's updates flow into it
 MOMENT = "moment"  # an optimizer's own state
 BUFFER = "buffer"  # running statistics and counters
+METRIC = "metric"  # a scalar that each step replaces, and that may be NaN by design
 # Feeds the next step's loss, like an RNN's state or a clock that picks the data. Always putting
 # it back could repeat the bad batch for ever, so that is done only if it is spoiled.
 CARRY = "carry"
@@ -27,7 +28,7 @@ class Pair(NamedTuple):
     old: int  # the position among the arguments
     new: int  # among the results
     role: str
-    owner: Node | None  # the LEAVE marker whose update it holds
+    owner: Node | None = None  # the LEAVE marker whose update it holds
 
 
 class Lineage(NamedTuple):
@@ -50,6 +51,8 @@ def find_pairs(
     """
     lineages = _trace_lineages(graph, inner)
     fed = ancestors(_learning_inputs(graph, inner))
+    # Unless the loss is known, `loss + penalty` looks just like a running total.
+    knows_loss = any(_markers.LOSS in markers_of(node.eqn) for node in graph.nodes)
     if carries is None:
         matches = _match(graph, lineages, result_names)
     else:
@@ -58,16 +61,16 @@ def find_pairs(
     for old, new, certain in matches:
         before, lineage = graph.ins[old], lineages.get(graph.outs[new], Lineage())
         direct = before in lineage.sources
-        role = lineage.role if direct else None
-        if role is None and not _markers.is_inexact(before.aval):
+        aside = direct and before not in fed
+        if direct and lineage.role:
+            pairs.append(Pair(old, new, lineage.role, lineage.owner))
+        elif not _markers.is_inexact(before.aval):
             # Keys, and counters that seed them, go on: they may be what draws the next batch.
-            role = BUFFER if direct and before not in fed else None
-        elif role is None and carries is not None:
-            role = BUFFER if direct and before not in fed else CARRY
-        elif role is None and (certain or (before.shape and before not in fed)):
-            role = BUFFER
-        if role is not None:
-            pairs.append(Pair(old, new, role, lineage.owner if role in (WEIGHT, MOMENT) else None))
+            pairs += [Pair(old, new, BUFFER)] * aside
+        elif carries is not None:
+            pairs.append(Pair(old, new, BUFFER if aside else CARRY))
+        elif certain or (aside and (before.shape or knows_loss)):
+            pairs.append(Pair(old, new, BUFFER if direct or before.shape else METRIC))
     return pairs
 
 
@@ -77,9 +80,9 @@ def _evolves(graph: Graph, old: int, new: int) -> bool:
 
 
 def _learning_inputs(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> Iterator[Slot]:
-    """The gradients, and what a loop that holds an update takes besides its state."""
+    """The loss, the gradients, and what a loop that holds an update takes besides its state."""
     for node in graph.nodes:
-        if node.kind == _markers.ENTER:
+        if node.kind in (_markers.LOSS, _markers.ENTER):
             yield from node.ins
         elif node in inner:
             state = {pair.old for pair in inner[node] if pair.role != CARRY}

@@ -31,8 +31,9 @@ class Gate:
     local: list[Slot]  # and before they were summed over devices
     results: list[Slot]  # what the gate defines: the updates, then the state
     buffers: list[tuple[str, Slot, Slot]] = field(default_factory=list)  # name, old, new
-    # The heavy part of the update, and what applies it. They run only once the step is approved,
-    # which lets XLA update in place as it does without a guard.
+    data: list[Slot] = field(default_factory=list)  # the arguments that are no state
+    # The heavy part of the update, and what applies it. They run after the decision, so that XLA
+    # can fuse them into one pass as it does without a guard.
     deferred: list[Node] = field(default_factory=list)
     tail: list[Node] = field(default_factory=list)
 
@@ -86,8 +87,10 @@ def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | N
             del gates[node]
         elif gate.tag.bare and owned and set(node.outs).isdisjoint(graph.outs):
             _judge_after_applying(graph, gate, owned)
+    state = {graph.ins[pair.old] for pair in pairs}
     for gate in gates.values():
         _hoist(graph, gate)
+        gate.data = [s for s in graph.ins if s not in state and _markers.is_inexact(s.aval)]
         gate.buffers = _buffers_before(graph, gate, pairs)
         _defer(graph, gate)
         node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
@@ -185,9 +188,7 @@ def _buffers_before(graph: Graph, gate: Gate, pairs: list[Pair]) -> list[tuple[s
     buffers = []
     for pair in pairs:
         old, new = graph.ins[pair.old], graph.outs[pair.new]
-        # A scalar is more likely a running metric, which may be NaN by design.
-        checked = pair.role == _pairs.BUFFER and len(old.shape) > gate.lanes
-        if checked and _markers.is_inexact(old.aval) and new not in later:
+        if pair.role == _pairs.BUFFER and _markers.is_inexact(old.aval) and new not in later:
             buffers.append((_pairs.dotted(old.name) or f"state.{pair.old}", old, new))
     return buffers
 

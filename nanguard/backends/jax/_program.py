@@ -35,7 +35,6 @@ class Program:
         stations = [*self.updated, *(tag.station for tag in entered if not tag.tentative)]
         self.layouts = {station: self._layout(station) for station in stations}
         self.losses = list(dict.fromkeys(n.params["tag"] for n in nodes if n.kind == _markers.LOSS))
-        self.rewriter = Rewriter(self.layouts, list(dict.fromkeys([None, *self.losses])))
         self.loops = any(
             node.op in ("scan", "while") and body.all_gates() for node, body in self._bodies()
         )
@@ -44,6 +43,8 @@ class Program:
         self.whole = any(pair.role == _pairs.WEIGHT for pair in plan.pairs)
         self.loose = self._loose_results()
         self.donated = self._donated(parameters["donated_invars"])
+        losses = list(dict.fromkeys([None, *self.losses]))
+        self.rewriter = Rewriter(self.layouts, losses, self.loops or bool(self.donated))
         self._shardings = [_placement(None, each) for each in parameters["in_shardings"]]
         self._by_hand = any(node.op == "shard_map" for node in nodes)
         self.run = self._compile(parameters)

@@ -30,6 +30,7 @@ from nanguard.diagnosis.trace import Trace
 
 _MOST_RECORDS = 200_000
 _PRINTS = ("debug_callback", "debug_print")
+_WRITES = ("io_callback", "swap", "addupdate")  # to the world, or to a `jax.Ref`
 _ROLES = {_pairs.WEIGHT: "parameter", _pairs.MOMENT: "state", _pairs.BUFFER: "state"}
 
 
@@ -47,7 +48,7 @@ class _Replayer(Interpreter):
                 self.graphs[node] = [*test, *(body.graph for body in bodies)]
 
     def primitive(self, node: Node, operands: list[Held], place: Place) -> list[Held]:
-        if node.op == "io_callback" or len(self.trace.records) > _MOST_RECORDS:
+        if node.op in _WRITES or len(self.trace.records) > _MOST_RECORDS:
             self.abandoned = True
             raise ReplayEnd
         return [] if node.op in _PRINTS else super().primitive(node, operands, place)
@@ -105,8 +106,8 @@ def replay_for(
 
 
 def _usable(args: Sequence[Any]) -> bool:
-    """Not donated, all in this process, and nothing that a replay would write to."""
-    lost = (each is None or isinstance(each, jax.Ref) or is_deleted(each) for each in args)
+    """Not donated, and all in this process."""
+    lost = (each is None or is_deleted(each) for each in args)
     return not any(lost) and all(getattr(each, "is_fully_addressable", True) for each in args)
 
 
@@ -188,7 +189,7 @@ class _Seeker:
             operands = values.of(node.ins)
             if node.op in _PRINTS:
                 continue
-            if node.op == "io_callback":
+            if node.op in _WRITES:
                 break
             if node.op not in ("scan", "while") or node not in plan.bodies:
                 after, results = self._program.rewriter.apply(plan, node, ledger, operands)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from nanguard.backends.jax import _gate, _markers, _measure, _pairs
+from nanguard.backends.jax import _commit, _gate, _internals, _markers
 from nanguard.backends.jax._gate import Devices, Outcome, Setting
 from nanguard.backends.jax._graph import Node, Slot, Values
 from nanguard.backends.jax._markers import Shapes
@@ -42,6 +42,7 @@ def covers(loss: Shapes | None, station: Station) -> bool:
 class Rewriter:
     layouts: dict[Station, Layout]
     losses: list[Shapes | None]  # None comes first
+    in_place: bool  # whether the state is donated, or carried by a loop
     devices: Devices = dataclasses.field(default_factory=Devices)
 
     def run(self, plan: Plan, ledger: Ledger, args: Sequence[Any]) -> tuple[Ledger, list[Any]]:
@@ -53,15 +54,16 @@ class Rewriter:
         for node in graph.nodes:
             if node in plan.gates:
                 ledger, outcomes[node] = self._judge(plan.gates[node], ledger, values)
-                owned = {graph.outs[p.new]: graph.ins[p.old] for p in plan.pairs if p.owner is node}
-                done.update(_gate.commit(plan.gates[node], values, outcomes[node], owned))
+                done.update(self._commit(plan, node, values, outcomes[node]))
             elif node not in elsewhere:
                 ledger, results = self.apply(plan, node, ledger, values.of(node.ins))
                 values.put(node.outs, results)
         results = values.of(graph.outs)
         for pair in plan.pairs if outcomes else ():
             if graph.outs[pair.new] not in done:
-                results[pair.new] = _put_back(pair, args[pair.old], results[pair.new], outcomes)
+                results[pair.new] = _commit.put_back(
+                    pair, args[pair.old], results[pair.new], outcomes
+                )
         return ledger, results
 
     def apply(
@@ -104,6 +106,13 @@ class Rewriter:
         journals = tuple(written if m else j for m, j in zip(mine, ledger.journals, strict=True))
         losses = jnp.where(self._rows(station), 0, ledger.losses)
         return Ledger(journals, ledger.verify & ~np.array(mine), losses, ledger.scale), outcome
+
+    def _commit(self, plan: Plan, node: Node, values: Values, outcome: Outcome) -> list[Slot]:
+        gate, graph = plan.gates[node], plan.graph
+        if not (gate.deferred and self.in_place):
+            return _commit.by_selection(gate, values, outcome)
+        owned = {graph.outs[p.new]: graph.ins[p.old] for p in plan.pairs if p.owner is node}
+        return _commit.by_branching(gate, values, outcome, owned)
 
     def _scan(self, node: Node, plans: list[Plan], ledger: Ledger, operands: list[Any]) -> Any:
         consts, carry, xs = split_scan(node, operands)
@@ -148,7 +157,7 @@ class Rewriter:
 
         def body(outer: Ledger, *args: Any) -> Any:
             devices = Devices(self.devices.axes + axes, _rank(mesh, axes))
-            losses = _gate.vary(outer.losses, axes) if checked else outer.losses
+            losses = _internals.vary(outer.losses, axes) if checked else outer.losses
             inside = dataclasses.replace(self, devices=devices)
             ledger, results = inside.run(plans[0], outer._replace(losses=losses), args)
             losses = outer.losses * 0 if gated else lax.pmean(ledger.losses, axes)
@@ -195,16 +204,3 @@ def _rank(mesh: Any, axes: tuple[Any, ...]) -> Any:
         return place
     first = mesh.devices[tuple(slice(None) if name in axes else 0 for name in mesh.axis_names)]
     return jnp.array([device.process_index for device in first.flat])[place]
-
-
-def _put_back(pair: _pairs.Pair, old: Any, new: Any, outcomes: dict[Node, Outcome]) -> Any:
-    for owner, outcome in outcomes.items():
-        if pair.owner not in (None, owner):
-            continue
-        keep = outcome.keep
-        if pair.owner is None and _markers.is_inexact(new):
-            sound = ~_measure.spoiled(new, old).any()
-            keep = keep | sound if pair.role == _pairs.CARRY else keep
-            keep &= sound | ~outcome.sanitize
-        new = _markers.choose(keep, new, old)
-    return new

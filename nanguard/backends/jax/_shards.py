@@ -42,7 +42,7 @@ def bind_unsharded(node: Node, operands: Sequence[Any]) -> list[Any]:
         return list(operands)
     primitive = node.eqn.primitive
     params = {key: None if "sharding" in key else value for key, value in node.params.items()}
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    results = primitive.bind(*map(_on_one_device, operands), **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
 
 

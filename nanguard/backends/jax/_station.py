@@ -9,6 +9,7 @@ from nanguard.backends.jax._markers import Shapes
 from nanguard.backends.jax._snapshot import Snapshot
 from nanguard.core.decision import State
 from nanguard.core.monitor import Monitor
+from nanguard.core.spikes import Level
 
 if TYPE_CHECKING:
     from nanguard.backends.jax._guard import Guard
@@ -35,7 +36,7 @@ class Station:
     def start_afresh(self) -> None:
         """A new model's first losses are no spikes against the last ones of the model before."""
         if self.has_run and not self.monitor.changed:
-            self.monitor.state = State()
+            self.monitor.state = self.monitor.state._replace(loss=Level(), norm=Level())
 
     def __repr__(self) -> str:
         return f"Station({len(self.names)} gradients)"

@@ -56,16 +56,15 @@ class Ward:
         if self._automatic and nesting.claimed:
             return changes, new_state
 
-        steps = _aligned(changes, names, gradients)
-        params = _aligned(args[0] if args else kwargs.get("params"), names, gradients)
+        names, steps = named_leaves(changes)  # `optax.lookahead` gives more than it takes
+        params = _aligned(args[0] if args else kwargs.get("params"), names, steps)
         state_names, new, old, places = _state_leaves(new_state, state)
         given = Operands(steps, new, old, gradients, before_clipping(gradients), params)
-        results = _leave(station, given, state_names=tuple(state_names))
+        results = _leave(station, given, names, state_names=tuple(state_names))
         leaves, structure = jax.tree.flatten(new_state)
         for at, leaf in zip(places, results[len(steps) :], strict=True):
             leaves[at] = leaf
-        changes = _replace(changes, results[: len(steps)]) if steps else changes
-        return changes, jax.tree.unflatten(structure, leaves)
+        return _replace(changes, results[: len(steps)]), jax.tree.unflatten(structure, leaves)
 
     def gradients(self, gradients: Any, params: Any) -> Any:
         """Guards gradients that the user's own code will apply."""
@@ -75,12 +74,12 @@ class Ward:
         station, tentative = self._station(names, leaves), self._automatic
         entered = _markers.mark(_markers.ENTER, Update(station, tentative=tentative), leaves)
         given = Operands(entered, [], [], leaves, [], _aligned(params, names, leaves))
-        return _replace(gradients, _leave(station, given, bare=True, tentative=tentative))
+        return _replace(gradients, _leave(station, given, names, bare=True, tentative=tentative))
 
     def _station(self, names: list[str], gradients: list[Any]) -> Station:
         key = _signature(names, gradients)
         if key not in self._stations:
-            self._stations[key] = Station(self.guard, tuple(n or "params" for n in names), key[1])
+            self._stations[key] = Station(self.guard, _shown(names), key[1])
         return self._stations[key]
 
 
@@ -97,8 +96,12 @@ def _signature(names: list[str], leaves: list[Any]) -> tuple[tuple[str, ...], _m
     return tuple(names), tuple(leaf.shape for leaf in leaves)
 
 
-def _leave(station: Station, given: Operands, **details: Any) -> list[Any]:
-    tag = Update(station, tuple(map(len, given)), site=current_site(), **details)
+def _shown(names: list[str]) -> tuple[str, ...]:
+    return tuple(name or "params" for name in names)
+
+
+def _leave(station: Station, given: Operands, names: list[str], **details: Any) -> list[Any]:
+    tag = Update(station, tuple(map(len, given)), _shown(names), site=current_site(), **details)
     return _markers.mark(_markers.LEAVE, tag, [each for group in given for each in group])
 
 

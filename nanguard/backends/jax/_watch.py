@@ -52,9 +52,10 @@ class Watched:
             thread.attempts = thread.batch = None
         if not attempts:
             return result
-        self._whole = all(each.program.whole for each in attempts)
-        loss = loss_in(result)
-        loss = None if loss is None else loss_value(loss)
+        self._whole, loss = all(each.program.whole for each in attempts), None
+        with self._guard._shield("reading the step's result"):
+            found = loss_in(result)
+            loss = None if found is None else loss_value(found)
         if self._whole and (not all(each.healthy for each in attempts) or _is_finite(loss)):
             return result
         return self._finish(attempts, carried.after(result), loss, args, kwargs)
@@ -62,7 +63,9 @@ class Watched:
     def _finish(self, attempts: list[Attempt], state: Carried, loss: Any, *batch: Any) -> Any:
         """Does on the host what the graph does for a step that it sees whole."""
         stations = list(dict.fromkeys(each.station for each in attempts))
-        undoable = bool(state.old) and not any(map(is_deleted, state.old))
+        # The arguments of a function that trains for an epoch are not the state before one step.
+        single = len(stations) == len(attempts) and not any(a.program.loops for a in attempts)
+        undoable = single and bool(state.old) and not any(map(is_deleted, state.old))
         for station in stations if undoable and not self._whole else ():
             station.monitor.step -= 1  # the snapshot is of the state before this step
             station.monitor.snapshot_if_due(lambda: _snapshot.capture(state.old))
