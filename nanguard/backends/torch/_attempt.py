@@ -23,20 +23,21 @@ if TYPE_CHECKING:
 
 
 class Attempt:
+    # Defaults on the class, since most steps need none of these.
+    stage: Pairs = ()  # what a replay must load, to see what the bad step saw
+    _closure: _replay.Call | None = None
+    _undo: Snapshot | None = None
+    _signs: Sequence[float] = ()
+    # The first bad evaluation of a closure after its first, and how to repeat it.
+    _mishap: tuple[Measurement, Pairs, _replay.Call | None] | None = None
+    _bad_points: tuple[object, ...] = ()
+    _abandoned = _only_closure = False
     measurement: Measurement
     ruling: Ruling
 
     def __init__(self, gate: Gate, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
-        self.stage: Pairs = []  # what a replay must load, to see what the bad step saw
         self._gate = gate
-        self._closure: _replay.Call | None = None
-        self._undo: Snapshot | None = None
-        self._signs: Sequence[float] = ()
-        # The first bad evaluation of a closure after its first, and how to repeat it.
-        self._mishap: tuple[Measurement, Pairs, _replay.Call | None] | None = None
-        self._bad_points: list[object] = []
-        self._abandoned = self._only_closure = False
 
     def expect(self, closure: _replay.Call | None) -> None:
         if self._mishap is None:
@@ -71,7 +72,7 @@ class Attempt:
         with tracer.paused():
             measurement = self._measure(loss, verify=False, confer=False)
             if measurement.evidence.reading().nonfinite and self._gate.intake.ranks is None:
-                self._bad_points.append(self._point())
+                self._bad_points += (self._point(),)
                 if self._mishap is None:
                     stage = copies_of(self._gate.parameters.tensors)
                     self._mishap = measurement, stage, self._closure
@@ -161,7 +162,7 @@ class Attempt:
             if verdict.apply and gate.monitor.policy.replay:
                 self.stage = copies_of(gate.parameters.tensors, "cpu")
                 for buffers in gate.buffers:
-                    self.stage += [(tensor, old.clone()) for tensor, old in buffers.earlier()]
+                    self.stage = [*self.stage, *buffers.earlier()]
         if verdict.sanitize:
             self._sanitize(names, gradients)
         elif verdict.apply and verdict.scale < 1.0:

@@ -121,7 +121,7 @@ class Buffers:
     def earlier(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer, with what it held before this step's forward passes."""
         slots = (slot for slot in self._slots() if self._fits(slot[0], slot[3]))
-        return [(tensor, self._kept[name].copy) for name, _, _, tensor in slots]
+        return [(tensor, self._kept[name].copy.clone()) for name, _, _, tensor in slots]
 
     def saved(self) -> dict[str, torch.Tensor]:
         return {name: kept.copy.to("cpu", copy=True) for name, kept in self._kept.items()}

@@ -21,6 +21,8 @@ from nanguard.diagnosis.replay import replaying
 
 # Down to here, a factor keeps its full precision in the float32 that kernels multiply by.
 _SMALLEST_FACTOR = 1e-30
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_CPU = torch.device("cpu")
 
 
 class Clipping(NamedTuple):
@@ -48,23 +50,27 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
     check_max_norm(max_norm)
     grads = list(grads) if isinstance(grads, Iterator) else grads
     tensors = _gradients_in(grads)
-    with tracer.paused():
-        scan = scan_later([""] * len(tensors), tensors)
-        ranks = ranks_sharing(tensors)
-        if ranks is None and not isinstance(scan, ScanResult):
-            norm = scan.norm
-            _multiply_on_device(tensors, (max_norm / norm).clamp(max=1.0))
-        else:
-            total = collect([scan])[0][0].norm if ranks else scan.norm
-            if ranks is not None:
-                total = ranks.total_norm([row[0] for row in ranks.gather([total])])
-            if total > max_norm:
-                multiply(tensors, float(max_norm) / total)
-            norm = torch.scalar_tensor(total, dtype=torch.float64, device="cpu")
+    return grads, tracer.unseen(_clip, tensors, max_norm)
+
+
+def _clip(tensors: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+    scan = scan_later([""] * len(tensors), tensors)
     if not replaying():
         thread.serial += 1
         thread.recent.append(Clipping(thread.serial, list(map(id, tensors)), scan))
-    return grads, norm
+    ranks = None if _PLAIN.issuperset(map(type, tensors)) else ranks_sharing(tensors)
+    if ranks is not None:
+        own = collect([scan])[0][0].norm
+        total = ranks.total_norm([row[0] for row in ranks.gather([own])])
+    elif isinstance(scan, ScanResult):
+        total = scan.norm
+    else:
+        norm = scan.norm
+        _multiply_on_device(tensors, (max_norm / norm).clamp(max=1.0))
+        return norm
+    if total > max_norm:
+        multiply(tensors, float(max_norm) / total)
+    return torch.scalar_tensor(total, dtype=torch.float64, device=_CPU)
 
 
 def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
@@ -74,7 +80,7 @@ def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
         multiply(values, _SMALLEST_FACTOR)
         factor /= _SMALLEST_FACTOR
     # Converting the factor takes longer than a small product. It must not be rounded to 16 bits.
-    single = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
+    single = torch.scalar_tensor(factor, dtype=torch.float32, device=_CPU)
     for each in values:
         each.mul_(single if each.dtype is torch.float32 else factor)
 
@@ -102,21 +108,19 @@ def _multiply_on_device(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -
 
 
 def _gradients_in(tree: Any) -> list[torch.Tensor]:
-    if type(tree) is list and all(
-        type(each) in (torch.Tensor, torch.nn.Parameter) for each in tree
-    ):
-        found = tree
+    if type(tree) is list and _PLAIN.issuperset(map(type, tree)):
+        leaves = tree
     else:
-        found = list(tree.parameters()) if isinstance(tree, torch.nn.Module) else flatten(tree)[1]
-        for leaf in found:
-            if not isinstance(leaf, torch.Tensor):
-                raise TypeError(f"grads must hold torch tensors, not {type(leaf).__name__}")
-    gradients = (each.grad if _is_trained(each) else each for each in found)
-    return list({id(each): each for each in gradients if each is not None}.values())
-
-
-def _is_trained(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+        leaves = list(tree.parameters()) if isinstance(tree, torch.nn.Module) else flatten(tree)[1]
+    found = {}
+    for leaf in leaves:
+        if not isinstance(leaf, torch.Tensor):
+            raise TypeError(f"grads must hold torch tensors, not {type(leaf).__name__}")
+        is_weight = (leaf.requires_grad and leaf.is_leaf) or isinstance(leaf, torch.nn.Parameter)
+        gradient = leaf.grad if is_weight else leaf
+        if gradient is not None:
+            found[id(gradient)] = gradient
+    return list(found.values())
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:

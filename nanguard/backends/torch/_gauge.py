@@ -19,12 +19,10 @@ from nanguard.backends.torch._intake import Pass, Scalar, Scan
 from nanguard.backends.torch._parameters import Named, Parameters
 from nanguard.backends.torch._settings import read_settings
 from nanguard.backends.torch._snapshot import state_tensors
-from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
+from nanguard.core.decision import COLLAPSED_SCALE, FLOAT32_LIMIT, FLOAT64_LIMIT
 from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, scalar_faults
 from nanguard.core.stats import ScanResult, Stats
 
-# A scaler halves its scale to find one that fits. If this does not, none will.
-_COLLAPSED_SCALE = 2.0**-8
 _WIDE = (torch.float64, torch.complex128)
 _FULL_RANGE = (*_WIDE, torch.float32, torch.complex64, torch.bfloat16)
 _MARGIN = 1e-3  # An update is safe while its size stays this far below the limit.
@@ -173,7 +171,7 @@ def allow_for_scaler(measurement: Measurement) -> None:
     """A scaler's overflow is excused if nothing else is wrong and its scale can still fall."""
     evidence = measurement.evidence
     if measurement.overflowed and not evidence.faults and math.isfinite(evidence.loss or 0.0):
-        if measurement.scale > _COLLAPSED_SCALE:
+        if measurement.scale > COLLAPSED_SCALE:
             evidence.excused = True
         else:
             evidence.faults = [Fault(Role.SCALE, "loss scale", Stats(absmax=measurement.scale))]

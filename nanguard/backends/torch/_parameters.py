@@ -32,8 +32,8 @@ class Parameters:
 
     def gradients(self) -> Named:
         found = [grad for each in self.tensors if (grad := each.grad) is not None]
-        if len(found) == len(self.names):
-            return self.names, found
+        if len(found) == len(self.names) or not found:
+            return self.names if found else [], found
         named = zip(self.names, self.tensors, strict=True)
         return [name for name, each in named if each.grad is not None], found
 

@@ -95,7 +95,7 @@ class Scene:
             self._undo.callback(Snapshot(optimizer, parameters, "cpu").restore, optimizer)
 
     def _hold(self, tensors: Iterable[torch.Tensor | None]) -> None:
-        values: Pairs = []
+        values: list[Any] = []
         for tensor in tensors:
             if tensor is None or id(tensor) in self._seen or not holds_data(tensor):
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._parameters import Named, Parameters, holds_floats, local
 from nanguard.core.evidence import Fault, Role, faults_in
 
-Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # live tensors, and values for them
+Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]  # live tensors, and values for them
 
 
 class _Held(NamedTuple):
