@@ -337,14 +337,16 @@ def test_state_that_is_infinite_by_design_raises_no_alarm(guard):
     @guard.watch
     @jax.jit
     def step(params, opt_state, x):
-        loss = lambda params: loss_fn(params, x)  # noqa: E731
+        def loss(params):  # NaN where the line search first looks
+            return loss_fn(params, x) + 0 * jnp.sqrt(0.25 - jnp.sum((params["w"] - 0.5) ** 2))
+
         value, grads = jax.value_and_grad(loss)(params)
         updates, opt_state = tx.update(
             grads, opt_state, params, value=value, grad=grads, value_fn=loss
         )
         return optax.apply_updates(params, updates), opt_state, value
 
-    params, _ = train(step, start(tx)(), [batch(0)] * 4)
+    params, _ = train(step, start(tx)(), [batch(0)])
     assert loss_fn(params, batch(0)) < loss_fn(weights(), batch(0))
     assert guard.incidents == []
 

@@ -34,7 +34,7 @@ class Source(NamedTuple):
     """A computation of gradients that was a call of its own, before the update's."""
 
     shapes: Sequence[Shapes | None]
-    loss: Callable[[], float]
+    loss: Callable[[], float | None]
     weight: Any  # one of its arguments, which tells whether the weights have changed since
     program: Program | None
     again: Any  # the program's arguments, or else a function that repeats it
@@ -149,9 +149,9 @@ def _loss_so_far(sources: list[Source]) -> float | None:
     return sources[-1].loss() if sources else None
 
 
-def _mean(losses: Any) -> float:
+def _mean(losses: Any) -> float | None:
     total, count = np.asarray(losses).tolist()
-    return total / max(count, 1)
+    return total / count if count else None
 
 
 def _read(station: Station, program: Program, written: Journal) -> list[Case]:

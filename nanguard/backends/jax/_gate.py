@@ -1,17 +1,16 @@
-"""One optimizer's step in the graph: measure it, decide, and apply or withhold the update."""
+"""One optimizer's step in the graph: measure it, decide, and write the journal."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard.backends.jax import _internals, _markers, _measure
+from nanguard.backends.jax import _markers, _measure, _probe
 from nanguard.backends.jax._graph import Slot, Values
 from nanguard.backends.jax._plan import Gate
 from nanguard.core import decision, journal
@@ -123,7 +122,7 @@ def judge(gate: Gate, values: Values, setting: Setting) -> tuple[Journal, Outcom
     nothing = np.zeros((len(setting.layout.slots), 3), np.int32)
     return lax.cond(
         suspect,
-        lambda: conclude(*_examine(gate, values, setting, loss, limit)),
+        lambda: conclude(*_examine(gate, values, setting, loss, ~(norm <= limit))),
         lambda: conclude(nothing, 0, np.zeros(lanes, bool)),
     )
 
@@ -140,44 +139,14 @@ def _squares(gate: Gate, values: Values) -> Any:
 
 
 def _doubts(gate: Gate, values: Values, norm: Any) -> Any:
-    """Whether anything but the loss and the gradients calls for a closer look.
-
-    Checking every element of a large update would cost as much as making it. One that works
-    element by element is tried on the extremes instead: gradients of 0 and of the whole norm,
-    with empty state. That shows a bad rate, a zero epsilon and an overflow.
-    """
-    flags = [jnp.array(False)]
-    tried, gradients = Values(), set(gate.given.gradients)
-    for node in gate.deferred:
-        for slot in node.ins:
-            if slot.shape and slot not in tried:
-                if slot in gate.given.old_state or slot in gate.given.params or not slot.maker:
-                    extreme = norm * (slot in gradients)
-                elif _from_gradients(slot, gradients):
-                    extreme = norm
-                else:
-                    extreme = jnp.sqrt(_measure.sum_of_squares(values[slot]))
-                tried[slot] = (jnp.array([0, 1, -1]) * extreme).astype(slot.aval.dtype)
-        tried[node.outs[0]] = _try(node, [tried[s] if s.shape else values[s] for s in node.ins])
+    """Whether anything but the loss and the gradients calls for a closer look."""
+    flags, tried = [jnp.array(False)], _probe.try_extremes(gate, values, norm)
     for role, _, new, old in watched(gate):
         if new in tried and new not in values:
             flags.append(_measure.spoiled(tried[new]).any())
         elif role is not Role.WEIGHT:
             flags.append(_spoiled(gate, values, role, new, old)[1].any())
     return jnp.stack(flags).any()
-
-
-def _from_gradients(slot: Slot, gradients: set[Slot]) -> bool:
-    return slot in gradients or (slot.maker is not None and slot.maker.kind == _markers.ENTER)
-
-
-def _try(node: Any, operands: list[Any]) -> Any:
-    if node.op == "broadcast_in_dim":
-        return jnp.broadcast_to(operands[0], (3,))
-    axes = frozenset().union(*(_internals.varying_axes(jax.typeof(each)) for each in operands))
-    operands = [_internals.vary(each, axes) for each in operands]
-    params = {key: None if "sharding" in key else value for key, value in node.params.items()}
-    return node.eqn.primitive.bind(*operands, **params)
 
 
 def _spoiled(
@@ -192,38 +161,43 @@ def _spoiled(
     return new, _measure.spoiled(new, before)
 
 
-def _examine(gate: Gate, values: Values, setting: Setting, loss: Any, limit: float) -> Any:
+def _examine(gate: Gate, values: Values, setting: Setting, loss: Any, overflow: Any) -> Any:
     """Counts the bad elements of everything, and finds the device and the lanes at fault."""
     values, devices = Values(values).evaluate(gate.deferred), setting.devices
-    gradients = []
-    for first, last in zip(gate.unclipped, gate.given.gradients, strict=True):
-        array = values[last]
-        if first is not last:
-            array = jnp.where(jnp.isfinite(values[first]), array, values[first].astype(array.dtype))
-        gradients.append((array, _measure.spoiled(array)))
+    gradients = list(_worst_gradients(gate, values))
     others = {(r, name): _spoiled(gate, values, r, new, old) for r, name, new, old in watched(gate)}
     absent = (jnp.float32(0), False)
-    found = [(loss, _measure.spoiled(loss)), *gradients]
+    found = [(each, _measure.spoiled(each)) for each in (loss, *gradients)]
     found += [others.get(slot, absent) for slot in setting.layout.others]
     counts = jnp.stack([number for each in found for number in _measure.count(*each)])
     counts = devices.largest(counts.reshape(-1, 3))
 
-    # A bad gradient spoils the update as a matter of course, which is not worth a mention.
-    roles = [role for role, _ in setting.layout.slots]
-    causes = jnp.array([role in (Role.LOSS, Role.GRADIENT) for role in roles])
-    effects = jnp.array([role is Role.RESULT for role in roles])
-    squares = devices.mean(_squares(gate, values).sum())
-    explained = (counts.any(axis=1) & causes).any() | ~(jnp.sqrt(squares) <= limit)
-    if gate.tag.station.policy.action != "sanitize" and not gate.given.unclipped:
-        counts = jnp.where(explained & effects[:, None], 0, counts)
+    if gate.tag.station.policy.action != "sanitize":
+        # A bad gradient spoils the update as a matter of course, which is not worth a mention.
+        explained = counts[: 1 + len(gradients)].any() | (overflow & (not gate.given.unclipped))
+        effects = _has_role(setting.layout, {Role.RESULT})[:, None]
+        counts = jnp.where(explained & effects, 0, counts)
 
-    masks = [bad for _, bad in (*gradients, *others.values())]
-    masks += [jnp.abs(_measure.widen(array)) > limit for array, _ in gradients if gate.lanes]
-    lanes = gate.given.gradients[0].shape[: gate.lanes]
-    in_lanes = [m.any(range(gate.lanes, m.ndim)) for m in masks if m.shape[: gate.lanes] == lanes]
-    bad_lanes = jnp.stack(in_lanes).any(axis=0) if gate.lanes else jnp.array(False)
-    bad_lanes = devices.largest(bad_lanes.astype(jnp.int32)) > 0
+    bad_lanes, limit = jnp.array(False), _measure.limit_for(gradients)
+    if gate.lanes:
+        masks = [~(jnp.abs(_measure.widen(each)) <= limit) for each in gradients]
+        masks += [bad for _, bad in others.values()]
+        lanes = gradients[0].shape[: gate.lanes]
+        rows = [each.reshape(*lanes, -1) for each in masks if each.shape[: gate.lanes] == lanes]
+        bad_lanes = jnp.stack([each.any(axis=-1) for each in rows]).any(axis=0)
+        bad_lanes = devices.largest(bad_lanes.astype(jnp.int32)) > 0
     return counts, _origin(gate, values, setting, limit), bad_lanes
+
+
+def _worst_gradients(gate: Gate, values: Values) -> Iterator[Any]:
+    """As the optimizer got them, but with the NaN and Inf that clipping may have hidden."""
+    for first, last in zip(gate.unclipped, gate.given.gradients, strict=True):
+        before, after = values[first], values[last]
+        yield after if first is last else jnp.where(jnp.isfinite(before), after, before)
+
+
+def _has_role(layout: Layout, roles: Collection[Role]) -> np.ndarray:
+    return np.array([role in roles for role, _ in layout.slots])
 
 
 def _origin(gate: Gate, values: Values, setting: Setting, limit: float) -> Any:
@@ -254,7 +228,7 @@ def _read(
     bad = counts.any(axis=1)
 
     def among(roles: Any) -> Any:
-        return (bad & np.array([role in roles for role, _ in setting.layout.slots])).any()
+        return (bad & _has_role(setting.layout, roles)).any()
 
     scaled = among({Role.GRADIENT}) & (setting.scale > 1)
     return Reading(

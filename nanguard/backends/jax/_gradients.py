@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from nanguard.backends.jax import _calls, _internals, _markers
+from nanguard.backends.jax._update import nesting
 
 # Part of JAX's cache keys, so that a function traced without markers is traced again.
 looking = jax.make_user_context(False)
@@ -53,8 +54,9 @@ def claim() -> Iterator[None]:
 
 
 def _differentiate(vjp: Callable[..., Any], fun: Any, *primals: Any, **options: Any) -> Any:
-    # A derivative inside the loss, as in a physics model, is just part of that loss.
-    if not (hooks.always or looking.value) or _thread.inside:
+    # A derivative inside the loss, as in a physics model, is just part of that loss. One inside
+    # the update is a line search's trial, which may well fail.
+    if not (hooks.always or looking.value) or _thread.inside or nesting.depth:
         return vjp(fun, *primals, **options)
     params = primals[0] if len(primals) == 1 else primals
     _markers.show_parameters(params)

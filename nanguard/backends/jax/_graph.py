@@ -51,6 +51,10 @@ class Node:
         return self.eqn.params
 
     @property
+    def unsharded_params(self) -> dict[str, Any]:
+        return {key: None if "sharding" in key else value for key, value in self.params.items()}
+
+    @property
     def kind(self) -> str | None:
         """Which marker this is, if it is one."""
         return self.params["kind"] if self.eqn.primitive is marker else None

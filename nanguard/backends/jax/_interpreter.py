@@ -21,6 +21,7 @@ from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_TARGETS = {_markers.LOSS: Role.LOSS, _markers.GRADIENTS: Role.GRADIENT}
 # Operations that people know by the library function that they called, not by the primitive.
 _KNOWN_BY_CALL = frozenset({"where", "gather", "max", "solve", "decomposition", "other"})
 _UNHELPFUL = frozenset({"op", "deferring_binary_op", "wrapper", "wrapped", "call", "getitem"})
@@ -104,9 +105,9 @@ class Interpreter:
         if node.kind == _markers.PARAMETERS:
             for name, each in zip(tag, operands, strict=True):
                 _declare_parameter(each.value, name)
-        role = {_markers.LOSS: Role.LOSS, _markers.GRADIENTS: Role.GRADIENT}.get(node.kind or "")
-        for each in operands if role else ():
-            self.trace.target(role, each.value)
+        elif node.kind in _TARGETS:
+            for each in operands:
+                self.trace.target(_TARGETS[node.kind], each.value)
         kept = _markers.passed_on(operands, node.params["kind"], tag)
         if node.kind != _markers.LEAVE or all(each.value.stats.finite for each in operands):
             return kept
@@ -209,7 +210,7 @@ def _plain(array: Any) -> Any:
     """JAX has its own subclasses of NumPy's arrays and Python's numbers."""
     if isinstance(array, np.ndarray):
         return np.asarray(array)
-    return next((kind(array) for kind in (int, float, complex) if isinstance(array, kind)), array)
+    return array + 0 if isinstance(array, int | float | complex) else array
 
 
 def _declare_parameter(value: Value, name: str) -> None:

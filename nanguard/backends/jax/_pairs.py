@@ -66,7 +66,8 @@ def find_pairs(
             pairs.append(Pair(old, new, lineage.role, lineage.owner))
         elif not _markers.is_inexact(before.aval):
             # Keys, and counters that seed them, go on: they may be what draws the next batch.
-            pairs += [Pair(old, new, BUFFER)] * aside
+            if aside:
+                pairs.append(Pair(old, new, BUFFER))
         elif carries is not None:
             pairs.append(Pair(old, new, BUFFER if aside else CARRY))
         elif certain or (aside and (before.shape or knows_loss)):

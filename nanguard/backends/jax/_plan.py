@@ -93,6 +93,8 @@ def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | N
         gate.data = [s for s in graph.ins if s not in state and _markers.is_inexact(s.aval)]
         gate.buffers = _buffers_before(graph, gate, pairs)
         _defer(graph, gate)
+        if gate.deferred:
+            _find_tail(graph, gate)
         node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
         node.ins = [*node.ins, *gate.unclipped, *(s for _, *both in gate.buffers for s in both)]
     return Plan(graph, bodies, pairs, gates)
@@ -146,10 +148,10 @@ def _upstream(slot: Slot, also: frozenset[str]) -> Slot:
 
 
 def _is_fill(slot: Slot) -> bool:
-    spread = slot.maker is not None and slot.maker.op == "broadcast_in_dim"
-    return not (slot.maker.ins[0] if spread and slot.maker else slot).shape and (
-        spread or slot.constant
-    )
+    """Whether the slot is a literal scalar, or a scalar spread over an array."""
+    if slot.maker is not None and slot.maker.op == "broadcast_in_dim":
+        return not slot.maker.ins[0].shape
+    return slot.constant and not slot.shape
 
 
 def _judge_after_applying(graph: Graph, gate: Gate, owned: list[Pair]) -> None:
@@ -209,13 +211,18 @@ def _defer(graph: Graph, gate: Gate) -> None:
             wanted.update(node.ins)
         else:
             needed.update(node.ins)
-    if not gate.deferred:
-        return
-    reached, later = set(gate.results), set()
+
+
+def _find_tail(graph: Graph, gate: Gate) -> None:
+    at = graph.nodes.index(gate.node)
+    reached = set(gate.results)
+    later: set[Slot] = set()
     for node in graph.nodes[at + 1 :]:
-        joins = _is_heavy(node) and not reached.isdisjoint(node.ins) and later.isdisjoint(node.ins)
-        (reached if joins else later).update(node.outs)
-        gate.tail += [node] * joins
+        if _is_heavy(node) and not reached.isdisjoint(node.ins) and later.isdisjoint(node.ins):
+            gate.tail.append(node)
+            reached.update(node.outs)
+        else:
+            later.update(node.outs)
 
 
 def _is_heavy(node: Node) -> bool:

@@ -46,7 +46,7 @@ class Program:
         losses = list(dict.fromkeys([None, *self.losses]))
         self.rewriter = Rewriter(self.layouts, losses, self.loops or bool(self.donated))
         self._shardings = [_placement(None, each) for each in parameters["in_shardings"]]
-        self._by_hand = any(node.op == "shard_map" for node in nodes)
+        self._manual = any(node.op == "shard_map" for node in nodes)
         self.run = self._compile(parameters)
         self._iterations: dict[Plan, Any] = {}
 
@@ -79,7 +79,7 @@ class Program:
         found = [
             (pinned or getattr(each, "sharding", None), np.shape(each))
             for at, (pinned, each) in enumerate(zip(self._shardings, args, strict=True))
-            if at not in state and each is not None and not self._by_hand
+            if at not in state and each is not None and not self._manual
         ]
         return [each for each in found if each[0] and not each[0].is_fully_replicated]
 

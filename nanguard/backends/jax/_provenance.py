@@ -107,14 +107,16 @@ def link_derivatives(trace: Trace, origins: list[Provenance]) -> None:
 
 def _early_derivatives(trace: Trace, origins: list[Provenance]) -> set[Record]:
     """The forward records that serve only backward ones, and follow their call's own operation."""
-    followers = set()
+    followers: set[Record] = set()
     for _, run in itertools.groupby(trace.records, lambda record: origins[record.index].call):
         computing = itertools.dropwhile(lambda record: record.op in _PREPARING, run)
         followers.update(itertools.islice(computing, 1, None))
-    primal, derivative = {value for _, value in trace.targets}, set()
+    primal = {value for _, value in trace.targets}
+    derivative: set[Value] = set()
     found = set()
     for record in reversed(trace.records):
         follows = origins[record.index].differentiated and record in followers
+        follows &= record.op not in ("sum", "sqrt")  # of a norm whose own value goes unused
         serves = primal.isdisjoint(record.outputs) and not derivative.isdisjoint(record.outputs)
         if record.phase == "forward" and follows and serves:
             found.add(record)

@@ -41,8 +41,8 @@ def bind_unsharded(node: Node, operands: Sequence[Any]) -> list[Any]:
     if node.op in _PLACEMENTS:
         return list(operands)
     primitive = node.eqn.primitive
-    params = {key: None if "sharding" in key else value for key, value in node.params.items()}
-    results = primitive.bind(*map(_on_one_device, operands), **primitive.get_bind_params(params))
+    params = primitive.get_bind_params(node.unsharded_params)
+    results = primitive.bind(*map(_on_one_device, operands), **params)
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -78,12 +78,12 @@ def run_on_devices(
 
     results = []
     columns = zip(node.params["out_specs"], zip(*finished, strict=True), strict=True)
-    for spec, parts in columns:
+    for spec, pieces in columns:
         join = functools.partial(_join, spec, sizes, positions)
-        whole = join([each.array for each in parts])[0]
+        whole = join([each.array for each in pieces])[0]
         if isinstance(mesh, jax.sharding.Mesh):
             whole = jax.device_put(whole, jax.sharding.NamedSharding(mesh, spec))
-        results += interpreter.record(node, "move", parts, [whole], place, join)
+        results += interpreter.record(node, "move", pieces, [whole], place, join)
     return results
 
 
@@ -121,7 +121,9 @@ def _part(
     if value.producer is None and part.shape[0] == 1 and part.ndim > 1:
         # `pmap` gives each device a batch of its own, so rows count within that.
         return interpreter.leaf(part, value.role, value.name)
-    return interpreter.record(node, "move", [held], [part], place, lambda a: [a[0][block]])[0]
+    return interpreter.record(
+        node, "move", [held], [part], place, lambda a: [np.asarray(a[0])[block]]
+    )[0]
 
 
 def _join(spec: Any, sizes: dict[Any, int], positions: list[_Position], parts: Any) -> list[Any]:
