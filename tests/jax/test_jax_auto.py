@@ -76,6 +76,17 @@ def a_loss_scalers_overflow():
     assert scaler.scale == 2.0**19
     return w
 
+@scenario
+def a_loss_scalers_growth():
+    tx = optax.sgd(0.0)
+
+    @jax.jit
+    def step(scale):
+        grads = DynamicScale(scale=scale).value_and_grad(loss_fn)(W, X).grad
+        return tx.update(grads, tx.init(W))[0]
+
+    return [step(scale) for scale in [2.0] * 80 + [64.0]]
+
 def init(params):
     return ()
 
@@ -99,6 +110,6 @@ def test_scripts_of_many_styles(run_script, tmp_path):
         name: [(each["step"], each["action"]) for each in log[start:end]]
         for name, (_, start, end) in marks.items()
     }
-    quiet = ("a_gradient_that_is_not_applied", "a_loss_scalers_overflow")
+    quiet = ("a_gradient_that_is_not_applied", "a_loss_scalers_overflow", "a_loss_scalers_growth")
     assert found == {name: [] if name in quiet else [(1, "skip")] for name in marks}
     assert log[0]["diagnosis"]["rows"] == [2]

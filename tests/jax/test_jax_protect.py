@@ -70,6 +70,12 @@ def test_updates_need_not_look_like_the_gradients(guard):
     np.testing.assert_array_equal(jax.tree.leaves(updates), 0)
 
 
+def test_a_python_float_is_a_gradient_too(guard):
+    tx = guard.protect(optax.sgd(0.1))
+    assert tx.update({"b": float("nan")}, tx.init({"b": 1.0}))[0]["b"] == 0
+    assert guard.skipped
+
+
 def test_a_step_compiled_ahead_of_time_is_guarded(guard):
     tx = guard.protect(optax.sgd(0.1, momentum=0.9))
     compiled = jax.jit(make_step(tx)).lower(*start(tx)(), batch(0)).compile()

@@ -100,7 +100,7 @@ def prepare(gradients: list[Any], policy: Policy, setting: Setting) -> list[Any]
 def judge(gate: Gate, values: Values, setting: Setting) -> tuple[Journal, Outcome]:
     policy, devices = gate.tag.station.policy, setting.devices
     limit = _measure.limit_for(values.of(gate.given.gradients))
-    squares = _squares(gate, values)
+    squares = _squares(gate, values, setting.scale > 0)
     doubt = _doubts(gate, values, jnp.sqrt(squares.sum()))
     # The only collective of a healthy step.
     pooled = devices.mean(jnp.concatenate([squares, setting.loss, doubt[None]]))
@@ -131,11 +131,13 @@ def _state(written: Journal) -> decision.State:
     return decision.unflatten(list(written.state))
 
 
-def _squares(gate: Gate, values: Values) -> Any:
+def _squares(gate: Gate, values: Values, scaled: Any) -> Any:
     """Each gradient's sum of squares, before or after the user's scaling, whichever is worse."""
     measured = functools.cache(lambda slot: _measure.sum_of_squares(values[slot]))
     pairs = zip(gate.unclipped, gate.given.unclipped or gate.given.gradients, strict=True)
-    return jnp.stack([jnp.maximum(measured(one), measured(other)) for one, other in pairs])
+    before, after = (jnp.stack(list(map(measured, side))) for side in zip(*pairs, strict=True))
+    # A loss scale is no part of the norm: each doubling would look like a spike.
+    return jnp.where(scaled & jnp.isfinite(before), after, jnp.maximum(before, after))
 
 
 def _doubts(gate: Gate, values: Values, norm: Any) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,7 @@ class Ward:
     def update(
         self, update: Callable[..., Any], /, updates: Any, state: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        updates = jax.tree.map(lambda g: jnp.asarray(g) if isinstance(g, float) else g, updates)
         names, gradients = named_leaves(updates)
         if not gradients:
             return nested(update, updates, state, *args, **kwargs)
@@ -58,12 +59,13 @@ class Ward:
 
         names, steps = named_leaves(changes)  # `optax.lookahead` gives more than it takes
         params = _aligned(args[0] if args else kwargs.get("params"), names, steps)
-        state_names, new, old, places = _state_leaves(new_state, state)
+        entries = list(_entries(new_state, state))
+        new, old = [each.new for each in entries], [each.old for each in entries]
         given = Operands(steps, new, old, gradients, before_clipping(gradients), params)
-        results = _leave(station, given, names, state_names=tuple(state_names))
+        results = _leave(station, given, names, state_names=tuple(each.name for each in entries))
         leaves, structure = jax.tree.flatten(new_state)
-        for at, leaf in zip(places, results[len(steps) :], strict=True):
-            leaves[at] = leaf
+        for entry, leaf in zip(entries, results[len(steps) :], strict=True):
+            leaves[entry.place] = leaf
         return _replace(changes, results[: len(steps)]), jax.tree.unflatten(structure, leaves)
 
     def gradients(self, gradients: Any, params: Any) -> Any:
@@ -120,19 +122,22 @@ def _aligned(tree: Any, names: list[str], gradients: list[Any]) -> list[Any]:
     return found if all(fits) else []
 
 
-def _state_leaves(new: Any, old: Any) -> tuple[list[str], list[Any], list[Any], list[int]]:
-    """The arrays that the update has changed: names, new and old values, and places in `new`."""
+class _Entry(NamedTuple):
+    place: int  # among the leaves of the new state
+    name: str
+    new: Any
+    old: Any
+
+
+def _entries(new: Any, old: Any) -> Iterator[_Entry]:
+    """The arrays of an optimizer's state that have an old value to go back to."""
     before = dict(jax.tree.leaves_with_path(old))
     names = named_leaves(new, lambda _: True)[0]
-    found: tuple[list[str], list[Any], list[Any], list[int]] = ([], [], [], [])
     for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(new)):
         previous = before.get(path)
         known = _is_array(previous) or isinstance(previous, int | float)
         if _is_array(leaf) and known and jnp.shape(previous) == leaf.shape:
-            entry = (f"opt_state.{names[at]}".rstrip("."), leaf, previous, at)
-            for column, item in zip(found, entry, strict=True):
-                column.append(item)
-    return found
+            yield _Entry(at, f"opt_state.{names[at]}".rstrip("."), leaf, previous)
 
 
 def _is_array(leaf: Any) -> bool:
