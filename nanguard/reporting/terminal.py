@@ -71,7 +71,7 @@ def _describe_group(faults: Sequence[Fault], gradients: str) -> str:
         first_name = f" (first: {name})" if name else ""
         return f"{len(faults)} of {gradients} hold {holds}{first_name}"
     if len(faults) == 1:
-        return f"{role.value[:-1]} {name} holds {holds}"
+        return f"{name or 'one'} holds {holds} (among the {role.value})"
     return f"{len(faults)} {role.value} hold {holds} (first: {name})"
 
 

@@ -58,8 +58,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
 def scan_tensors(names: Sequence[str], tensors: Sequence[Any]) -> ScanResult:
     values = [_stored_values(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
     on_host = ["device:CPU:" in each.backing_device for each in values]
-    # `asarray` gives a view of a tensor's memory, where `numpy()` would copy it.
-    found = cpu.scan([np.asarray(each) for each, host in zip(values, on_host, strict=True) if host])
+    found = cpu.scan([_view(each) for each, host in zip(values, on_host, strict=True) if host])
     if all(on_host):
         return ScanResult(names, *found)
     here = iter(unpack(found[0]))
@@ -86,7 +85,12 @@ def to_numpy(array: Any) -> np.ndarray:
     elif isinstance(array, tf.RaggedTensor):
         array = array.to_tensor()
     tensor = tf.convert_to_tensor(array)
-    return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
+    return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else _view(tensor)
+
+
+def _view(tensor: Any) -> np.ndarray:
+    """`asarray` gives a view where `numpy()` would copy, but it fails on a 0-d bfloat16."""
+    return np.asarray(tensor.numpy() if tensor.shape.rank == 0 else tensor)
 
 
 def from_numpy(values: np.ndarray, dtype: str) -> tf.Tensor:
