@@ -98,7 +98,7 @@ def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
     """The lines of a message that say where and why."""
     lines = []
     place = f"{diagnosis.file}:{diagnosis.line}" if diagnosis.file else None
-    module = f"in {diagnosis.module}" if diagnosis.module else None
+    module = f"in module {diagnosis.module}" if diagnosis.module else None
     if place or diagnosis.op:
         where = (place, diagnosis.phase, diagnosis.op, module)
         lines.append(labelled("where", ", ".join(filter(None, where))))

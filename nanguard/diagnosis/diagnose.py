@@ -17,6 +17,7 @@ from nanguard.diagnosis.trace import Finding, Record, Trace
 
 # A bad loss makes the gradients bad, and those the update: start from the first that is.
 _PRECEDENCE = (Role.LOSS, Role.GRADIENT, Role.BUFFER, Role.CHECK, Role.RATE, Role.RESULT)
+_UNNAMED = {"input": "the input", "state": "a buffer"}
 
 
 def diagnose(trace: Trace) -> Diagnosis | None:
@@ -87,21 +88,24 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
     users = list(origin.consumers())
     user = next((each for each in users if each.op not in vocabulary.MOVES), None)
     holds = "NaN" if NAN in origin.kinds else "Inf"
-    if record is not None or value.role == "constant":
-        # Libraries mark an invalid result by selecting a literal NaN.
-        user = user or record
-        finding = find_cause(user, value, origin.kinds) if user and user.op == "where" else None
-        if finding is None or finding.cause == "unknown":
-            finding = Finding(
-                "bad-input", f"a constant of the program is {holds}", None, "constant"
-            )
-        return user, finding, user.phase if user else "input"
-    cause = "bad-input" if value.role == "input" else "bad-parameter"
-    name = value.name or {"input": "the input", "state": "a buffer"}.get(
-        value.role or "", "a weight"
-    )
-    finding = Finding(cause, f"{name} held {holds} before the step began")
-    return user or next(iter(users), None), finding, "input"
+    if record is None and value.role != "constant":
+        name = value.name or _UNNAMED.get(value.role or "", "a weight")
+        cause = "bad-input" if value.role == "input" else "bad-parameter"
+        finding = Finding(cause, f"{name} held {holds} before the step began")
+        return user or next(iter(users), None), finding, "input"
+    write = next((each for each in users[:3] if _writes_into_data(each)), None)
+    if write is not None:
+        return write, Finding("bad-input", f"{holds} is written into the data here"), "input"
+    user = user or record
+    # Libraries mark an invalid result by selecting a literal NaN.
+    finding = find_cause(user, value, origin.kinds) if user and user.op == "where" else None
+    if finding is None or finding.cause == "unknown":
+        finding = Finding("bad-input", f"a constant of the program is {holds}", remedy="constant")
+    return user, finding, user.phase if user else "input"
+
+
+def _writes_into_data(record: Record) -> bool:
+    return record.op == "move" and len(record.inputs) > 1 and not record.outputs[0].learned
 
 
 def _only_the_derivative(origin: Link, role: Role) -> bool:

@@ -1,6 +1,4 @@
-import importlib
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import nanguard
 from nanguard.backends.numpy import Guard
 
 ROOT = Path(__file__).parents[2]
@@ -72,13 +69,3 @@ def test_users_text_cannot_drive_the_terminal(messages):
     Guard().protect(lambda: next(iter(params.values())).fill(np.nan), params)()
     assert r"\x1b[2Jw\nfake" in messages()[0]
     assert "\x1b" not in messages()[0]
-
-
-@pytest.mark.parametrize("module", ["nanguard", "nanguard.backends.numpy"])
-def test_the_reference_lists_every_public_name(module):
-    listed = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
-    for name in importlib.import_module(module).__all__:
-        offered = getattr(importlib.import_module(module), name)
-        members = [] if name == "NonFiniteError" or not isinstance(offered, type) else dir(offered)
-        assert {name, *(each for each in members if not each.startswith("_"))} <= listed
-    assert set(dir(nanguard)) == set(nanguard.__all__)

@@ -253,3 +253,13 @@ def test_a_replay_puts_back_the_variables_that_the_step_names():
 
     guard.protect(step, weights)(BAD)
     assert (steps, len(losses), blamed(guard)[0]) == (1, 1, "domain")
+
+
+def test_a_nan_written_into_the_batch_is_bad_input():
+    def loss(x):
+        x[1, 0] = np.nan
+        return (x @ np.ones(2)).sum()
+
+    diagnosis = nanguard.explain(loss, np.ones((3, 2)))
+    assert (diagnosis.cause, diagnosis.rows) == ("bad-input", [1])
+    assert diagnosis.source == "x[1, 0] = np.nan"
