@@ -18,6 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A guard sums up when it is collected, which may be in any later test. Subprocesses test that.
+logging.getLogger("nanguard").addFilter(lambda record: " in this run: " not in record.getMessage())
+
 ADAPTERS = ("numpy", "torch", "jax", "tensorflow", "dynet")
 
 

@@ -176,7 +176,6 @@ class BaseGuard(ABC):
             ranks = self._distributed() or incident.rank > 0
             message = describe_incident(incident, case, hint, ranks)
             self._incidents.append(incident)
-            self._note("incident")
             self._reporter.publish(incident, message if local else None)
             if case.action == "raise":
                 self._note("stop")

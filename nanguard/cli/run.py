@@ -120,12 +120,10 @@ def _finish(session: Session, pid: int) -> None:
         return
     if not session.happened("update"):
         logger.warning(
-            "nanguard: no update was seen, so nothing was guarded. `nanguard run` hooks the "
-            "optimizers of PyTorch, optax, TensorFlow, Keras and DyNet; a hand-written update "
-            "needs a Guard from nanguard.backends."
+            "nanguard: no update was seen, so nothing was guarded. The script never stepped an "
+            "optimizer of PyTorch, optax, TensorFlow, Keras or DyNet; a hand-written update needs "
+            "a Guard from nanguard.backends."
         )
-    elif not session.happened("incident") and os.environ.get("RANK", "0") == "0":
-        logger.warning("nanguard: the run was guarded, and no step was bad")
     if session.scratch is not None:
         shutil.rmtree(session.scratch, ignore_errors=True)
 

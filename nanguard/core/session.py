@@ -10,7 +10,7 @@ from typing import Literal
 
 from nanguard.core.policy import Policy
 
-Event = Literal["update", "incident", "stop"]
+Event = Literal["update", "stop"]
 
 
 @dataclass(frozen=True)

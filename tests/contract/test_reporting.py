@@ -33,7 +33,7 @@ def test_a_repeat_is_counted_but_not_printed(MainRun, messages):
     guard = MainRun.Guard()
     train(MainRun(guard), MIXED * 3)
     assert len(guard.incidents) == 6
-    (message,) = [each for each in messages() if "in this run" not in each]
+    (message,) = messages()
     assert message.startswith("nanguard: step 1 skipped")
 
 

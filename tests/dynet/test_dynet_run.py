@@ -47,7 +47,7 @@ def test_a_healthy_script_keeps_its_settings_and_its_bits(run_script, tmp_path, 
     plain = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (guarded.returncode, guarded.stdout) == (0, plain.stdout)
     assert guarded.stderr.startswith(plain.stderr)
-    assert "no step was bad" in guarded.stderr
+    assert "nanguard" not in guarded.stderr
 
 
 STYLES = """

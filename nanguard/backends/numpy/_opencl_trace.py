@@ -142,7 +142,6 @@ class Tracer:
             labelled("found", incident.found),
             *describe_diagnosis(incident.diagnosis),
         ]
-        self._session.note("incident")
         self._reporter.publish(incident, "nanguard: " + "\n".join(lines))
         if stops:
             self._session.note("stop")
