@@ -54,7 +54,9 @@ class BaseGuard(ABC):
             raise TypeError(f"on_incident must be callable, not {type(on_incident).__name__}")
         self._session = run = session.current()
         self._policy = policy or (run.policy if run else Policy())
-        folders = {Path(each).resolve() for each in (out, run and run.out) if each is not None}
+        folders = {
+            Path(each).resolve() for each in (out, run.out if run else None) if each is not None
+        }
         self._shield = Shield()
         self._reporter = Reporter(
             self._framework, sorted(folders), on_incident, self._shield, self._rank

@@ -187,6 +187,8 @@ def _average(record: Record, output: Value, kind: int, operands: Operands) -> Fi
     count = given // max(math.prod(output.shape), 1)
     if count > 1 and _is_huge(record, output):
         return _by_magnitude(record, output, kind, operands)
+    if count > 1 and record.op == "mean":
+        return Finding("unknown", f"{record.name} gave {_result(kind)} from finite inputs")
     elements = {0: "no elements", 1: "one element"}.get(count, "too few elements")
     return Finding("empty-reduction", f"{record.name} of {elements} is {_result(kind)}")
 

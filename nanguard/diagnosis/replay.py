@@ -45,7 +45,7 @@ class Habits:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self._scope = scope = Scope(step)
-        self._generators = [each for each in scope.values() if isinstance(each, _GENERATORS)]
+        self._generators: list[Any] = [v for v in scope.values() if isinstance(v, _GENERATORS)]
         if "random" in scope.names:
             self._generators += [random, np.random]
         self._draws = scope.draws_data()

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Frames that tell where an operation runs. Hooks would tell too, but they make PyTorch leave its
 # fast paths, which changes results.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-FUNCTION_APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
+# From PyTorch 2.14 on, `apply` is C++ and has no frame.
+FUNCTION_APPLY = getattr(inspect.unwrap(torch.autograd.Function.apply), "__code__", None)
 FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function

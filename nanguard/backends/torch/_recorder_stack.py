@@ -58,6 +58,11 @@ def read_stack(start: FrameType | None) -> Stack:
     return stack
 
 
+def in_optimizer(frame: FrameType | None) -> bool:
+    """Whether the frame itself runs one of PyTorch's optimizers."""
+    return frame is not None and _kind_of(frame.f_code.co_filename) == _OPTIMIZER
+
+
 def _site(frames: list[FrameType]) -> Site | None:
     return site_among((f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames)
 
@@ -71,7 +76,7 @@ def _kind_of(file: str) -> int:
         return _OPTIMIZER
     return {
         Path(internals.MODULE_CALL.co_filename): _MODULE,
-        Path(internals.FUNCTION_APPLY.co_filename): _FUNCTION,
+        Path(internals.FUNCTION_BACKWARD.co_filename): _FUNCTION,
         _TORCH / "utils" / "checkpoint.py": _CHECKPOINT,
         _TORCH / "_dynamo" / "eval_frame.py": _COMPILER,
     }.get(path, _OTHER)
