@@ -50,9 +50,18 @@ def test_grad_looks_vjp_up_on_each_call(monkeypatch):
 
 def test_a_donated_array_can_be_revived():
     array = jnp.zeros(2)
-    array.delete()
+    jax.jit(lambda x: x + 1, donate_argnums=0)(array)
+    assert array.is_deleted()
     _internals.revive(array, jnp.ones(2))
     assert array.tolist() == [1, 1]
+
+
+def test_a_scan_tells_its_constants_from_its_carry():
+    def loop(factor, xs):
+        return jax.lax.scan(lambda c, x: ((c[1] * factor, c[0] + x), None), (0.0, 1.0), xs)
+
+    eqn = jax.make_jaxpr(loop)(2.0, np.ones(3)).eqns[-1]
+    assert _internals.scan_sizes(eqn.params) == (1, 2)
 
 
 def test_equations_know_their_line_and_their_transformations():

@@ -114,7 +114,7 @@ def _shards(name: str, array: jax.Array) -> list[jax.Array]:
         )
     if array.is_deleted():
         raise ValueError(f"{subject}: it has been deleted, probably by donation to a jitted call")
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if len(array.sharding.device_set) == 1:
         return [array]
     distinct = {str(shard.index): shard for shard in array.addressable_shards}
     return [shard.data for shard in distinct.values()]

@@ -19,7 +19,6 @@ _HELPERS = ("ema", "identity", "set_to_zero", "stateless", "stateless_with_tree_
 
 def install() -> None:
     guard = Guard()
-    _gradients.install()
     _gradients.hooks.always = True
     # Until an optimizer shows up, gradients that a jitted step applies by hand are guarded.
     _gradients.hooks.guard_bare = Ward(guard, automatic=True).gradients

@@ -62,10 +62,7 @@ _programs: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyD
 
 @functools.cache
 def install() -> None:
-    try:
-        _internals.intercept_jit(_runner_for)
-    except AttributeError as error:
-        raise RuntimeError(f"nanguard cannot guard JAX {jax.__version__}: {error}") from error
+    _internals.intercept_jit(_runner_for)
 
 
 def _runner_for(parameters: dict[str, Any]) -> _internals.Runner | None:

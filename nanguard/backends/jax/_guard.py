@@ -39,10 +39,11 @@ class Guard(BaseGuard):
         out: str | os.PathLike[str] | None = None,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
+        _calls.install()
+        _gradients.install()
         super().__init__(policy, out=out, on_incident=on_incident)
         self._wards: dict[Any, Ward] = {}
         self._splits: list[Any] = []  # of the call that is being settled
-        _calls.install()
 
     def protect(self, tx: Any) -> Any:
         """Returns the optax transformation with its updates guarded. Its state stays the same.

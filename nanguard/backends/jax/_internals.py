@@ -8,8 +8,14 @@ from types import CodeType
 from typing import Any
 
 import jax
-from jax._src import api, core, pjit
-from jax._src.lib import xla_client
+
+from nanguard.backends.jax._versions import supported
+
+with supported():
+    from jax._src import api, core, pjit
+    from jax._src.core import Trace
+    from jax._src.lib import xla_client
+    from jax.extend.core import jaxpr_as_fun
 
 Runner = Callable[..., list[Any]]
 
@@ -24,6 +30,7 @@ def evaluating() -> Any:
     return core.set_current_trace(core.eval_trace)
 
 
+@supported()
 def intercept_jit(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None:
     """Lets `runner_for(parameters)` take over any call of a compiled function.
 
@@ -32,6 +39,26 @@ def intercept_jit(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None
     functions and optimizer state can stay as they are. JAX's C++ dispatch takes over after the
     first call unless it is denied the executable, so other functions lose no time.
     """
+
+    def nanguard_probe() -> bool:
+        return False
+
+    def runner_or_probe(parameters: dict[str, Any]) -> Runner | None:
+        is_probe = parameters["name"] == nanguard_probe.__name__
+        return (lambda: [True]) if is_probe else runner_for(parameters)
+
+    _intercept_dispatch(runner_or_probe)
+    _intercept_compiled(runner_for)
+    # A hook that JAX no longer calls would leave the run unguarded in silence. The probe never
+    # reaches a device, so the script can still configure those.
+    with evaluating(), jax.disable_jit(False):
+        direct = jax.jit(nanguard_probe)
+        bound = jaxpr_as_fun(jax.make_jaxpr(direct)())  # as under `vmap` or `grad`
+        if not all((direct(), direct(), *bound(), *bound())):
+            raise RuntimeError("a jitted call went past the hook")
+
+
+def _intercept_dispatch(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None:
     run = pjit._pjit_call_impl_python
 
     @functools.wraps(run)
@@ -60,7 +87,6 @@ def intercept_jit(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None
         )
 
     pjit._pjit_call_impl_python, pjit._run_python_pjit = call, call_traced
-    _intercept_compiled(runner_for)
 
 
 def _intercept_compiled(runner_for: Callable[[dict[str, Any]], Runner | None]) -> None:
@@ -78,6 +104,8 @@ def _intercept_compiled(runner_for: Callable[[dict[str, Any]], Runner | None]) -
         compiled = compile_(lowered, *args, **options)
         parameters = getattr(lowered._lowering, "nanguard_parameters", None)
         if parameters is not None and (runner := runner_for(parameters)) is not None:
+            with supported():
+                del compiled._call  # fails if JAX has renamed it, which setting it would not
             compiled._call = functools.partial(_call_flat, runner, lowered.out_tree)
         return compiled
 
@@ -89,17 +117,39 @@ def _call_flat(runner: Runner, out_tree: Any, /, *args: Any, **kwargs: Any) -> A
     return jax.tree.unflatten(out_tree, runner(*jax.tree.leaves((args, kwargs))))
 
 
+@supported()
 def intercept_grad(differentiate: Callable[..., Any]) -> None:
     """Has `grad` and `value_and_grad` call `differentiate(vjp, fun, *primals, has_aux=...)`.
 
     They look `vjp` up on each call, so this also reaches functions that were made earlier.
     """
-    api.vjp = functools.partial(differentiate, api.vjp)
+    vjp, seen = api.vjp, []
+
+    def probe(*args: Any, **options: Any) -> Any:
+        seen.append(True)
+        return vjp(*args, **options)
+
+    api.vjp = probe
+    try:
+        jax.eval_shape(jax.grad(lambda x: x), 0.0)
+    finally:
+        api.vjp = vjp
+    if not seen:
+        raise RuntimeError("jax.grad went past the hook")
+    api.vjp = functools.partial(differentiate, vjp)
 
 
 def revive(donated: Any, value: Any) -> None:
     """Gives a donated array a new buffer, so that a caller who gets an error keeps its state."""
     donated._replace_with(value)
+
+
+def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` equation's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:
@@ -129,7 +179,7 @@ def scopes_of(stack: Any) -> tuple[list[str], list[str]]:
     return named, [each.name for each in stack.stack if type(each).__name__ == "Transform"]
 
 
-class Interceptor(core.Trace):
+class Interceptor(Trace):
     """Sees every primitive that would run, on plain arrays, below all transformations.
 
     So a traced function really runs, with its Python control flow and its effects.

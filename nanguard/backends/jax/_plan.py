@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanguard.backends.jax import _markers, _pairs
+from nanguard.backends.jax import _internals, _markers, _pairs
 from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors, bodies_of, inline, markers_of
 from nanguard.backends.jax._markers import Operands, Update
 from nanguard.backends.jax._pairs import Pair
@@ -105,7 +105,7 @@ def _plan_bodies(node: Node) -> list[Plan]:
     for slot, source in zip(reversed(graphs[-1].ins), reversed(node.ins), strict=False):
         slot.name = slot.name or source.name
     if node.op == "scan":
-        first, count = node.params["num_consts"], node.params["num_carry"]
+        first, count = _internals.scan_sizes(node.params)
         return [_plan(graphs[0], (), [(first + at, at) for at in range(count)])]
     if node.op == "while":
         # Putting back what the test reads, such as a counter, could make the loop endless.

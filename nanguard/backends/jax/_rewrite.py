@@ -183,8 +183,8 @@ _CONTROL_FLOW = {
 
 def split_scan(node: Node, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants, the carry and what is scanned over."""
-    first = node.params["num_consts"]
-    return _split(operands, first, first + node.params["num_carry"])
+    consts, carried = _internals.scan_sizes(node.params)
+    return _split(operands, consts, consts + carried)
 
 
 def split_while(node: Node, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
