@@ -66,20 +66,24 @@ class Verdict(NamedTuple):
     scale: Scalar  # for the gradients; below 1 where a spike is clipped
 
 
+_ALL_CLEAR = Verdict(HEALTHY, APPLY, apply=True, sanitize=False, scale=1.0)
+
+
 def decide(ops: Ops, policy: Policy, state: State, reading: Reading) -> tuple[State, Verdict]:
     where, not_ = ops.where, ops.not_
     halted = state.halted > 0.0
     live = not_(halted | reading.excused)
     faulty = live & (reading.nonfinite | reading.overflow)
+    sound = live & not_(faulty)
+    spike, scale, pressure, loss, norm = _watch_levels(ops, policy, state, reading, sound)
+    if sound is True and spike is False and not state.recent_bad:
+        return State(0.0, state.lr_scale, 0.0, 0.0, pressure, state.window, loss, norm), _ALL_CLEAR
+
     tamed = reading.clipped & not_(reading.nonfinite) & (policy.action != "raise")
     bad = faulty & not_(tamed)
-    sound = live & not_(faulty)
-
     streak = where(bad, state.streak + 1.0, where(live, 0.0, state.streak))
     window, recent_bad = _slide(ops, state, bad)
-    on_bad = APPLY if bad is False else _answer(ops, policy, reading, streak, recent_bad)
-
-    spike, scale, pressure, loss, norm = _watch_levels(ops, policy, state, reading, sound)
+    on_bad = _answer(ops, policy, reading, streak, recent_bad)
     on_sound = where(spike, _SPIKE_ACTIONS[policy.spike], where(halted, SKIP, APPLY))
     action = where(bad, on_bad, where(faulty, CLIP, on_sound))
     fault = where(reading.nonfinite, NONFINITE, OVERFLOW)
@@ -105,8 +109,6 @@ def _answer(ops: Ops, policy: Policy, reading: Reading, streak: Scalar, recent: 
 
 
 def _slide(ops: Ops, state: State, bad: Flag) -> tuple[tuple[Scalar, ...], Scalar]:
-    if bad is False and isinstance(state.recent_bad, float) and not state.recent_bad:
-        return state.window, 0.0
     entering = carry = ops.where(bad, 1.0, 0.0)
     words = []
     for word in state.window:
@@ -123,14 +125,14 @@ def _watch_levels(
         return False, 1.0, state.pressure, state.loss, state.norm
     norm_spike = sound & spikes.is_spike(ops, state.norm, reading.norm)
     spike = norm_spike | (sound & reading.has_loss & spikes.is_spike(ops, state.loss, reading.loss))
-    scale = 1.0
-    if policy.spike == "clip":
-        typical = state.norm.mean + ops.sqrt(state.norm.variance)
-        above = spike & (reading.norm > typical)
-        scale = ops.where(above, typical / ops.where(above, reading.norm, 1.0), 1.0)
-    pressure = state.pressure * _PRESSURE_DECAY + ops.where(spike, 1.0, 0.0)
+    scale, pressure, admit = 1.0, state.pressure * _PRESSURE_DECAY, sound
+    if spike is not False:
+        pressure, admit = pressure + ops.where(spike, 1.0, 0.0), sound & ops.not_(spike)
+        if policy.spike == "clip":
+            typical = state.norm.mean + ops.sqrt(state.norm.variance)
+            above = spike & (reading.norm > typical)
+            scale = ops.where(above, typical / ops.where(above, reading.norm, 1.0), 1.0)
     new_level = pressure > _NEW_LEVEL
-    admit = sound & ops.not_(spike)
     return (
         spike,
         scale,

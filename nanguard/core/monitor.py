@@ -68,7 +68,8 @@ class Monitor:
 
     def judge(self, reading: Reading) -> Ruling:
         """Commits to nothing, so that an adapter can judge again once it has seen the result."""
-        return Ruling(reading, *decision.decide(HOST, self.policy, self.state, reading))
+        state, verdict = decision.decide(HOST, self.policy, self.state, reading)
+        return Ruling(reading, state, verdict)
 
     def commit(self, evidence: Evidence, ruling: Ruling) -> Case | None:
         reading, self.state, verdict = ruling
@@ -83,7 +84,7 @@ class Monitor:
         else:
             layers = tuple if evidence.gradients is None else evidence.gradients.items
             self.note(step, reading.loss if reading.has_loss else None, reading.norm, layers)
-        return self.escalate(case)
+        return self.escalate(case) if self.policy.rollbacks else case
 
     def escalate(self, case: Case | None) -> Case | None:
         """Takes the last step's case, if any. Where the run is diverging and a rollback is left,

@@ -2,7 +2,7 @@
 
 The decision's code runs on Python floats for eager frameworks and on float32 scalars inside a
 graph. So it has no `if` on a value, no `==` (TensorFlow 1 compares identity) and no `~`.
-`flag is False` holds only on the host, where it lets a healthy step skip work that cannot matter.
+`flag is False` and `flag is True` hold only on the host, where they spare a healthy step some work.
 """
 
 from __future__ import annotations

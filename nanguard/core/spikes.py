@@ -39,10 +39,11 @@ def learn(ops: Ops, level: Level, value: Scalar, admit: Flag, forget: Flag) -> L
     """The level after `value`, which counts only where `admit`. `forget` restarts the warm-up."""
     count, mean, variance, peak = level
     admit = admit & (abs(value) < LARGEST)
-    weight = ops.where(admit, 1.0, 0.0)
-    gap = ops.where(admit, value - mean, 0.0)
+    weight, gap = 1.0, value - mean
+    if admit is not True:
+        weight, gap = ops.where(admit, 1.0, 0.0), ops.where(admit, gap, 0.0)
     rate = weight / (count + 1.0)
-    keep = ops.where(forget, 0.0, 1.0)
+    keep = 1.0 if forget is False else ops.where(forget, 0.0, 1.0)
     return Level(
         keep * ops.where(count < WARM_UP, count + weight, count),
         mean + rate * gap,

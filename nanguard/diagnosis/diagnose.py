@@ -98,9 +98,9 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
         return write, Finding("bad-input", f"{holds} is written into the data here"), "input"
     user = user or record
     # Libraries mark an invalid result by selecting a literal NaN.
-    finding = find_cause(user, value, origin.kinds) if user and user.op == "where" else None
-    if finding is None or finding.cause == "unknown":
-        finding = Finding("bad-input", f"a constant of the program is {holds}", remedy="constant")
+    marked = find_cause(user, value, origin.kinds) if user and user.op == "where" else None
+    literal = Finding("bad-input", f"a constant of the program is {holds}", remedy="constant")
+    finding = literal if marked is None or marked.cause == "unknown" else marked
     return user, finding, user.phase if user else "input"
 
 

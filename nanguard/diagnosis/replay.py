@@ -16,7 +16,12 @@ import numpy as np
 from nanguard.core.shield import warnings_held
 from nanguard.diagnosis.scope import Scope
 
-_local = threading.local()
+
+class _Thread(threading.local):
+    active = False
+
+
+_local = _Thread()
 
 
 class ReplayEnd(BaseException):
@@ -24,7 +29,7 @@ class ReplayEnd(BaseException):
 
 
 def replaying() -> bool:
-    return getattr(_local, "active", False)
+    return _local.active
 
 
 class RandomState:

@@ -149,7 +149,7 @@ class Trace:
 
 
 def _describe(array: Any, learned: bool, same: Value | None = None) -> Value:
-    shape = tuple(int(size) for size in getattr(array, "shape", ()))
+    shape = tuple(map(int, getattr(array, "shape", ())))
     dtype = _inexact_dtype(array)
     if same is not None and same.dtype == dtype and math.prod(same.shape) == math.prod(shape):
         stats = same.stats

@@ -410,3 +410,11 @@ def test_a_broken_recorder_costs_one_warning_and_not_the_step(monkeypatch, caplo
     assert weight.grad.tolist() == [3, 3]
     assert ["the tracer failed" in each.message for each in caplog.records] == [True]
     caplog.clear()
+
+
+def test_a_division_in_place_by_a_number_is_quoted_when_it_overflows():
+    batch = torch.full((2,), 5000.0, dtype=torch.float16)
+
+    diagnosis = nanguard.explain(lambda x: x.clone().div_(0.01).sum(), batch)
+
+    assert "5e+03 / 0.01" in str(diagnosis)

@@ -45,7 +45,10 @@ class Attempt:
 
     def admit(self, loss: Any = None) -> bool:
         """Judges the step, and mends it where the policy says so. True if the update may run."""
-        return bool(tracer.unseen(self._admit, loss))
+        if tracer.recorder is None:
+            return self._admit(loss)
+        with tracer.paused():
+            return self._admit(loss)
 
     def _admit(self, loss: Any) -> bool:
         gate = self._gate
@@ -121,7 +124,7 @@ class Attempt:
         if self._only_closure or calls[-1] is None:
             return [self._closure] if self._closure else [], None
         unique = [] if None in calls else list(dict.fromkeys(filter(None, calls)))
-        return unique, culprit and culprit.call
+        return unique, culprit.call if culprit else None
 
     def _measure(self, loss: Any, verify: bool, confer: bool = True) -> Measurement:
         gate = self._gate

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,20 +20,20 @@ from nanguard.diagnosis.replay import replaying
 
 # Down to here, a factor keeps its full precision in the float32 that kernels multiply by.
 _SMALLEST_FACTOR = 1e-30
+_MOST_KEPT = 8
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _CPU = torch.device("cpu")
 
 
 class Clipping(NamedTuple):
-    serial: int
     ids: list[int]  # of the gradients
     before: Any  # their scan
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.serial = 0
-        self.recent: deque[Clipping] = deque(maxlen=8)
+        self.serial = 0  # calls so far
+        self.recent: list[Clipping] = []
 
 
 thread = _Thread()
@@ -49,15 +48,15 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
     """
     check_max_norm(max_norm)
     grads = list(grads) if isinstance(grads, Iterator) else grads
-    tensors = _gradients_in(grads)
-    return grads, tracer.unseen(_clip, tensors, max_norm)
+    return grads, tracer.unseen(_clip, _gradients_in(grads), max_norm)
 
 
-def _clip(tensors: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+def _clip(found: dict[int, torch.Tensor], max_norm: float) -> torch.Tensor:
+    tensors = list(found.values())
     scan = scan_later([""] * len(tensors), tensors)
     if not replaying():
         thread.serial += 1
-        thread.recent.append(Clipping(thread.serial, list(map(id, tensors)), scan))
+        thread.recent = [*thread.recent[1 - _MOST_KEPT :], Clipping(list(found), scan)]
     ranks = None if _PLAIN.issuperset(map(type, tensors)) else ranks_sharing(tensors)
     if ranks is not None:
         own = collect([scan])[0][0].norm
@@ -107,20 +106,25 @@ def _multiply_on_device(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -
             _internals.multiply_all(group, factor.to(device))
 
 
-def _gradients_in(tree: Any) -> list[torch.Tensor]:
+def _gradients_in(tree: Any) -> dict[int, torch.Tensor]:
+    """By id, so that a tied weight counts once."""
     if type(tree) is list and _PLAIN.issuperset(map(type, tree)):
         leaves = tree
     else:
         leaves = list(tree.parameters()) if isinstance(tree, torch.nn.Module) else flatten(tree)[1]
     found = {}
     for leaf in leaves:
-        if not isinstance(leaf, torch.Tensor):
-            raise TypeError(f"grads must hold torch tensors, not {type(leaf).__name__}")
-        is_weight = (leaf.requires_grad and leaf.is_leaf) or isinstance(leaf, torch.nn.Parameter)
-        gradient = leaf.grad if is_weight else leaf
+        gradient = leaf.grad if type(leaf) is torch.nn.Parameter else _gradient_of(leaf)
         if gradient is not None:
             found[id(gradient)] = gradient
-    return list(found.values())
+    return found
+
+
+def _gradient_of(leaf: Any) -> torch.Tensor | None:
+    if not isinstance(leaf, torch.Tensor):
+        raise TypeError(f"grads must hold torch tensors, not {type(leaf).__name__}")
+    is_weight = (leaf.requires_grad and leaf.is_leaf) or isinstance(leaf, torch.nn.Parameter)
+    return leaf.grad if is_weight else leaf
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:

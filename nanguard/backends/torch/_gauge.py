@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
@@ -23,10 +22,9 @@ from nanguard.core.decision import COLLAPSED_SCALE, FLOAT32_LIMIT, FLOAT64_LIMIT
 from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, scalar_faults
 from nanguard.core.stats import ScanResult, Stats
 
-_WIDE = (torch.float64, torch.complex128)
-_FULL_RANGE = (*_WIDE, torch.float32, torch.complex64, torch.bfloat16)
+_WIDE = frozenset({torch.float64, torch.complex128})
+_FULL_RANGE = _WIDE | {torch.float32, torch.complex64, torch.bfloat16}
 _MARGIN = 1e-3  # An update is safe while its size stays this far below the limit.
-_DTYPE, _BEFORE = operator.attrgetter("dtype"), operator.attrgetter("before")
 
 
 @dataclass(slots=True)
@@ -81,11 +79,11 @@ class Gauge:
         verify: bool,
     ) -> Measurement:
         """`stated` are losses that the script has named. `verify` adds the weights."""
-        gradients = self._parameters.gradients()
-        scan = scan_later(*gradients)
-        clippings = self._clippings(gradients) if self._clips_seen != _clip.thread.serial else ()
+        names, tensors = gradients = self._parameters.gradients()
+        scan = scan_later(names, tensors)
+        clippings = self._clippings(tensors) if self._clips_seen != _clip.thread.serial else ()
         suspects, doubtful, rate = read_settings(optimizer)
-        limit, narrow = _limits(gradients[1])
+        limit, narrow = _limits(tensors)
         if len(passes) == 1 and not (buffers or scaler or verify or suspects or doubtful or narrow):
             plain = _plainly_sound(passes[0], stated, scan, clippings, limit, rate)
             if plain is not None:
@@ -138,12 +136,12 @@ class Gauge:
         state_names, state = state_tensors(optimizer, self._parameters)
         return [*names, *state_names], [*weights, *state]
 
-    def _clippings(self, gradients: Named) -> list[_clip.Clipping]:
+    def _clippings(self, gradients: Sequence[torch.Tensor]) -> list[_clip.Clipping]:
         """Calls of our own clip on these gradients since the last update."""
         seen, self._clips_seen = self._clips_seen, _clip.thread.serial
-        ids = set(map(id, gradients[1]))
-        recent = _clip.thread.recent
-        return [each for each in recent if each.serial > seen and not ids.isdisjoint(each.ids)]
+        recent = _clip.thread.recent[seen - self._clips_seen :] if self._clips_seen > seen else ()
+        ids = set(map(id, gradients))
+        return [each for each in recent if not ids.isdisjoint(each.ids)]
 
 
 def _plainly_sound(
@@ -156,7 +154,8 @@ def _plainly_sound(
 ) -> Measurement | None:
     """The usual step of a small model on the CPU, to which each line of Python adds much."""
     delivered, losses = only.gradients, only.losses + stated
-    for scan in (delivered, now, *map(_BEFORE, clippings)):
+    unclipped = [each.before for each in clippings] if clippings else ()
+    for scan in (delivered, now, *unclipped):
         if type(scan) is not ScanResult or not scan.finite or scan.norm > delivered.norm:
             return None
     if len(stated or only.losses) != 1 or _is_huge(rate, delivered.norm, limit):
@@ -183,9 +182,9 @@ def _is_huge(rate: float, norm: float, limit: float) -> bool:
 
 def _limits(gradients: Sequence[torch.Tensor]) -> tuple[float, bool]:
     """The largest safe norm, and whether a dtype is too narrow for any norm to be safe."""
-    dtypes = set(map(_DTYPE, gradients))
-    limit = FLOAT64_LIMIT if dtypes and dtypes.issubset(_WIDE) else FLOAT32_LIMIT
-    return limit, not dtypes.issubset(_FULL_RANGE)
+    dtypes = {each.dtype for each in gradients}
+    limit = FLOAT64_LIMIT if dtypes and dtypes <= _WIDE else FLOAT32_LIMIT
+    return limit, not dtypes <= _FULL_RANGE
 
 
 def _first_kept(delivered: Sequence[ScanResult]) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -25,7 +25,8 @@ _MOST_PASSES = 1024  # a script may differentiate for ever without updating
 _MOST_MISSED = 8
 
 
-class Pass(NamedTuple):
+@dataclass(slots=True)
+class Pass:
     losses: list[Scalar]
     gradients: Scan  # all that has accumulated so far
     call: _replay.Call | None
@@ -53,7 +54,7 @@ class Intake:
     def __init__(self, parameters: Parameters) -> None:
         self.ranks: Ranks | None = None
         self._parameters = parameters
-        self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
+        self._passes: list[Pass] = []
         self._witness: Callable[[], torch.Tensor | None] = lambda: None
         self._own_gradients: list[Scan] = []
         self._started = False
@@ -76,22 +77,23 @@ class Intake:
         if self._alarms:
             _awake.add(self._reference)
         self.trainer = threading.get_ident()
-        passes = list(self._passes)
-        self._passes.clear()
+        passes, self._passes = self._passes, []
         return passes
 
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
         if not self._started and in_process_group():
             self._start(roots)
         self._own_gradients.clear()
-        self._stamp = _internals.stamp(self._parameters.gradients()[1])
+        gradients = self._parameters.gradients()[1]
+        self._stamp = _internals.stamp(gradients) if gradients else []
 
     def after_pass(self, roots: Sequence[torch.Tensor]) -> None:
         if self._alarms:
             _remove(self._alarms)
         names, gradients = self._parameters.gradients()
+        untouched = self._stamp and self._stamp == _internals.stamp(gradients)
         # FSDP accumulates inside its DTensors, whose versions do not show it.
-        if not gradients or not (self._own_gradients or self._stamp != _internals.stamp(gradients)):
+        if not gradients or (untouched and not self._own_gradients):
             self._missed += 1
             if self._missed >= _MOST_MISSED and self.ranks is None:
                 self._doze()
@@ -99,6 +101,8 @@ class Intake:
         self._missed = 0
         if self._passes and self._witness() is None:
             self._passes.clear()  # The script threw those gradients away, and their losses too.
+        elif len(self._passes) == _MOST_PASSES:
+            del self._passes[0]
         self._witness = weakref.ref(gradients[0])
         # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
         losses = [scalar(each) for each in roots if each.numel() == 1 and each.is_floating_point()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -116,11 +116,11 @@ class Recorder:
             yield
 
     def _intercept(
-        self, func: Any, types: Iterable[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._pauses or self._patches is None or any(map(internals.is_fake, types)):
+        if self._pauses or self._patches is None or (types and any(map(internals.is_fake, types))):
             return func(*args, **kwargs)
-        if any(map(_dispatches, types)):
+        if types and any(map(_dispatches, types)):
             return NotImplemented  # a subclass such as DTensor comes back as plain operations
         finish = None
         try:
@@ -167,7 +167,7 @@ def _is_plain_batch(tensor: torch.Tensor) -> bool:
 
 def _caller() -> FrameType | None:
     """The frame that ran the operation being intercepted; None on a thread of autograd's own."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # past `_intercept` and the mode's method
     while frame is not None and internals.is_plumbing(frame):
         frame = frame.f_back
     return frame

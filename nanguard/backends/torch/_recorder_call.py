@@ -100,7 +100,13 @@ def operands_in(argument: Any) -> list[Any]:
 def tensors_in(argument: Any) -> list[torch.Tensor]:
     if isinstance(argument, torch.Tensor):
         return [argument]
-    return [each for each in operands_in(argument) if isinstance(each, torch.Tensor)]
+    found = []
+    for item in argument if isinstance(argument, (list, tuple)) else ():
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
 
 
 def _hollow(argument: Any) -> Any:

@@ -64,7 +64,7 @@ def in_optimizer(frame: FrameType | None) -> bool:
 
 
 def _site(frames: list[FrameType]) -> Site | None:
-    return site_among((f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames)
+    return site_among([(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames])
 
 
 @functools.cache

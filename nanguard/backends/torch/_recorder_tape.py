@@ -17,7 +17,7 @@ from nanguard.backends.torch._recorder_memory import Kernel, through_storage, wi
 from nanguard.backends.torch._recorder_operands import Operands
 from nanguard.backends.torch._recorder_ops import DRAWN, Effect, Spec, axes_of, spec_of
 from nanguard.backends.torch._recorder_place import Locator, Names, Place, follows_gradients
-from nanguard.backends.torch._recorder_stack import read_stack
+from nanguard.backends.torch._recorder_stack import in_optimizer, read_stack
 from nanguard.core.evidence import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis import vocabulary
@@ -28,6 +28,7 @@ Finish = Callable[[Any], None]
 # Done in place, these lose an operand that the explanation quotes, so it is copied first.
 _QUOTED = vocabulary.ELEMENTWISE - {"add", "sub", "neg", "cast", "where", "elementwise"}
 _MOST_INDICES = 2**16
+_SAFE_DIVISOR = 0.01  # 1 divided by it is finite in every dtype
 
 
 class Tape:
@@ -38,6 +39,7 @@ class Tape:
         self.differentiable = False  # whether autograd has been at work
         self._memory = self.operands.memory
         self._troubled = False  # whether a loss or a gradient has been bad
+        self._updating = False  # whether the operation last located was an optimizer's
 
     def begin(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
@@ -49,17 +51,22 @@ class Tape:
             return functools.partial(self.operands.extract, args[0]) if is_item else None
         if spec.key == "detach" and internals.receiver(internals.running_node()) is None:
             return None
+        # Reading the stack takes longer than most of an optimizer's operations.
+        goes_on = self._updating and in_optimizer(caller) and not torch.is_grad_enabled()
+        if goes_on and spec.effect is Effect.COMPUTE and self._is_plain(args):
+            return self._begin_plain_update(spec, _bind(func, spec, args, kwargs), caller)
         stack = read_stack(caller)
         place = self.locator.locate(stack)
+        self._updating = place.phase == "update"
         if spec.effect in (Effect.UNKNOWN, Effect.LITERAL):
             custom = None if stack.checkpoint else stack.function
             kernel = self.locator.kernel(custom, place) if custom else None
             # A collective also overwrites its arguments, some time later.
             overwritten = args if func.namespace != "aten" else ()
             return functools.partial(self._arrive, spec, kernel, overwritten)
-        arguments = spec.bind(args if internals.schema_of(func) else (args,), kwargs)
-        if place.phase == "update" and not self._troubled and _is_wide(args):
-            return self._begin_plain_update(spec, arguments, place)
+        arguments = _bind(func, spec, args, kwargs)
+        if self._updating and self._is_plain(args):
+            return self._begin_plain_update(spec, arguments, caller)
         if spec.effect is Effect.VIEW:
             return self._begin_view(func, spec, arguments, place)
         if spec.on_lists:
@@ -86,24 +93,30 @@ class Tape:
         self._troubled |= value.marks is not None
         self.trace.target(role, value)
 
+    def _is_plain(self, args: tuple[Any, ...]) -> bool:
+        return not self._troubled and _is_wide(args)
+
     def _begin_plain_update(
-        self, spec: Spec, arguments: dict[str, Any], place: Place
+        self, spec: Spec, arguments: dict[str, Any], caller: FrameType | None
     ) -> Finish | None:
         """An optimizer's operations are half of all, so only the weights that they write count."""
         written = [each for each in _written(spec, arguments) if self._memory.has_seen(each)]
+        if not written:
+            return None
         earlier = [self._memory.read(each) for each in written]
 
         def finish(_: Any) -> None:
             for tensor, before in zip(written, earlier, strict=True):
                 if self._memory.restart(tensor).stats[:3] != before.stats[:3]:
+                    site = read_stack(caller).site
                     record = self.trace.record(
-                        "other", [], [], [tensor], name=spec.name, phase="update", site=place.site
+                        "other", [], [], [tensor], name=spec.name, phase="update", site=site
                     )
                     record.finding = Finding("optimizer", f"{spec.name} gives NaN or Inf")
                     record.outputs[0].learned = self._troubled = True
                     self._memory.write(tensor, record.outputs[0])
 
-        return finish if written else None
+        return finish
 
     def _call(self, func: Any, spec: Spec, arguments: dict[str, Any], place: Place) -> Call:
         names, operands, inputs = [], [], []
@@ -115,7 +128,8 @@ class Tape:
                 inputs.append(self.operands.read(operand))
                 tracked = tracked or getattr(operand, "requires_grad", False)
                 if name in spec.writes and spec.op in vocabulary.ELEMENTWISE:
-                    operand = operand.detach().clone() if spec.op in _QUOTED else None
+                    quoted = spec.op in _QUOTED and not _stays_finite(spec, arguments, inputs[-1])
+                    operand = operand.detach().clone() if quoted else None
                 operands.append(operand)
         tracked = tracked and torch.is_grad_enabled()
         if place.phase == "forward" and not (tracked or place.module) and follows_gradients(inputs):
@@ -198,6 +212,10 @@ class Tape:
                 self._memory.write(tensor, self.trace.leaf(measurable(tensor), "constant"))
 
 
+def _bind(func: Any, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return spec.bind(args if internals.schema_of(func) else (args,), kwargs)
+
+
 def _record(call: Call, outputs: list[torch.Tensor]) -> Record:
     spec, inputs = call.spec, call.inputs
     op = spec.op
@@ -208,6 +226,14 @@ def _record(call: Call, outputs: list[torch.Tensor]) -> Record:
     axes = axes_of(spec, call.arguments, len(inputs[0].shape)) if inputs else None
     remap = call.rerun() if op in ("gather", "move") and _worth_following(call) else None
     return call.record(op, inputs, call.operands, outputs, axes=axes, remap=remap)
+
+
+def _stays_finite(spec: Spec, arguments: dict[str, Any], target: Value) -> bool:
+    """Whether this is a harmless division by a number, as of each dropout mask."""
+    divisor = arguments.get("other")
+    if spec.key != "div" or type(divisor) is not float or target.marks is not None:
+        return False
+    return target.stats.absmax <= 1.0 and _SAFE_DIVISOR <= divisor <= 1.0
 
 
 def _worth_following(call: Call) -> bool:

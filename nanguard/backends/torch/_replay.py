@@ -44,6 +44,9 @@ class Routine:
         step = step if owner is None else types.MethodType(step, owner)
         self.habits = Habits(step)
         self.generators = [each for each in Scope(step).values() if type(each) is torch.Generator]
+        # If the step names no generator of Python's or NumPy's, one empty state serves all calls.
+        state = self.habits.random_state((), {})
+        self.fixed_state = None if state.generators else state
 
 
 class Call:
@@ -63,10 +66,12 @@ class Call:
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._generators = [torch.default_generator, *torch.cuda.default_generators]
         self._generators += routine.generators
-        self._args = tuple(map(self._take, args))
+        self._args = tuple(map(self._take, args)) if args else ()
         self._kwargs = {key: self._take(value) for key, value in kwargs.items()} if kwargs else {}
         self._torch_state = list(map(torch.Generator.get_state, self._generators))
-        self._other_state = routine.habits.random_state(args, kwargs)
+        only_tensors = len(self._versions) == len(args) + len(kwargs)
+        fixed = routine.fixed_state if only_tensors else None
+        self._other_state = fixed or routine.habits.random_state(args, kwargs)
         self._autocast = _autocast_state() if _internals.any_autocast() else []
 
     def _take(self, argument: Any) -> Any:

@@ -21,7 +21,8 @@ def read_settings(optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], boo
     doubtful, rate = False, 0.0
     for number, group in enumerate(optimizer.param_groups):
         if _plainly_sound(group):
-            rate = max(rate, group["lr"])
+            if group["lr"] > rate:
+                rate = group["lr"]
             continue
         for key, value in _numbers_in(group):
             if isinstance(value, torch.Tensor) or not math.isfinite(value):
@@ -36,15 +37,17 @@ def read_settings(optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], boo
 
 def _plainly_sound(group: dict[str, Any]) -> bool:
     """The usual case, at a fifth of the cost: a sum of numbers is finite only if each is."""
-    get = group.get
-    if type(get("lr")) is not float:
+    total, eps = group.get("lr"), group.get("eps", 1.0)
+    if type(total) is not float:
         return False
     try:
-        total = group["lr"] + get("weight_decay", 0) + get("momentum", 0) + get("alpha", 0)
-        total += get("rho", 0) + get("eps", 0) + sum(get("betas", ()))
+        total += eps + group.get("weight_decay", 0.0) + group.get("momentum", 0.0)
+        total += group.get("alpha", 0.0) + group.get("rho", 0.0)
+        for beta in group.get("betas", ()):
+            total += beta
     except TypeError:
         return False
-    return type(total) is float and math.isfinite(total) and get("eps", 1) >= _SMALLEST_EPS
+    return type(total) is float and math.isfinite(total) and eps >= _SMALLEST_EPS
 
 
 def _numbers_in(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
