@@ -15,7 +15,7 @@ _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 def imported() -> list[ModuleType]:
     """Those in use, or else the one that is installed."""
-    found = [sys.modules[name] for name in _NAMES if name in sys.modules]
+    found = [sys.modules[name] for name in _NAMES if sys.modules.get(name)]
     if found:
         return found
     if importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):
