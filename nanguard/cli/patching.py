@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 from pathlib import Path
+from typing import NoReturn
 
 from nanguard.core import session
 from nanguard.core.import_hooks import when_imported
@@ -47,7 +49,15 @@ def _install(module: str, patch: str) -> None:
     try:
         importlib.import_module(f"nanguard.{patch}").install()
     except Exception as error:
-        raise RuntimeError(
-            f"nanguard could not install its guard in {module}, and will not let the script run "
-            f"unprotected: {error!r}"
-        ) from error
+        # These import JAX in passing. Its version must not stop a script that trains without it.
+        if module == "jax" and not {"tensorflow", "keras"}.isdisjoint(sys.modules):
+            when_imported("optax", functools.partial(_refuse, module, error))
+        else:
+            _refuse(module, error)
+
+
+def _refuse(module: str, error: Exception) -> NoReturn:
+    raise RuntimeError(
+        f"nanguard could not install its guard in {module}, and will not let the script run "
+        f"unprotected: {error!r}"
+    ) from error

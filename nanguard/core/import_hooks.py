@@ -16,7 +16,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[], None]]] = {}
-        self._ready: list[Callable[[], None]] = []
+        self._ready: list[tuple[str, Callable[[], None]]] = []
         self._local = threading.local()
 
     def find_spec(
@@ -39,11 +39,19 @@ class _Watcher:
         self._local.depth = depth + 1
         try:
             loader.exec_module(module)
-            self._ready += self.waiting.pop(name, [])
+            self._ready += [(name, callback) for callback in self.waiting.pop(name, [])]
         finally:
             self._local.depth = depth
             while depth == 0 and self._ready:
-                self._ready.pop(0)()
+                self._call(*self._ready.pop(0))
+
+    def _call(self, name: str, callback: Callable[[], None]) -> None:
+        try:
+            callback()
+        except Exception:
+            # The import fails with it. A script that swallows that must not pass on a second try.
+            self.waiting.setdefault(name, []).append(callback)
+            raise
 
 
 class _Loader:

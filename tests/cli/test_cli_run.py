@@ -99,9 +99,22 @@ def test_a_worker_still_gets_the_installations_sitecustomize(tmp_path):
 
 def test_a_framework_that_cannot_be_patched_is_a_loud_error(run_script, tmp_path):
     (tmp_path / "torch.py").write_text("version = 0")
-    done = run_script("import torch; print('unprotected')")
+    done = run_script(
+        "import contextlib\nwith contextlib.suppress(Exception): import torch\n"
+        "import torch; print('unprotected')"
+    )
     assert (done.returncode, done.stdout) == (1, "")
     assert "could not install its guard in torch" in done.stderr
+
+
+def test_a_jax_that_cannot_be_patched_stops_only_a_script_that_trains_with_it(run_script, tmp_path):
+    for name in ("jax", "optax"):
+        (tmp_path / f"{name}.py").write_text("version = 0")
+    done = run_script(
+        "import sys; sys.modules['tensorflow'] = sys\nimport jax; print('in passing')\nimport optax"
+    )
+    assert (done.returncode, done.stdout) == (1, "in passing\n")
+    assert "could not install its guard in jax" in done.stderr
 
 
 @pytest.mark.parametrize(
