@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from nanguard.core.session import Session
 
 from benchmarks.timing import Row, medians
 from nanguard import Policy
 from nanguard.backends.jax import Guard
 from nanguard.cli import patching
-from nanguard.core.session import Session
 
 LAYERS, WIDTH, BATCH = 8, 512, 256
 

@@ -8,7 +8,8 @@ if _typing.TYPE_CHECKING:
     from nanguard.core.policy import Policy
     from nanguard.core.scan import check, scan
     from nanguard.diagnosis.compare import compare
-    from nanguard.diagnosis.explain import explain
+    from nanguard.guard.explain import explain
+    from nanguard.guard.install import install, uninstall
     from nanguard.reporting.batches import load_batch
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "check",
     "compare",
     "explain",
+    "install",
     "load_batch",
     "scan",
+    "uninstall",
 ]
 
 # Loaded on first use: `nanguard run` must not import NumPy before the script has had its chance
@@ -32,9 +35,11 @@ _HOMES = {
     "Policy": "core.policy",
     "check": "core.scan",
     "compare": "diagnosis.compare",
-    "explain": "diagnosis.explain",
+    "explain": "guard.explain",
+    "install": "guard.install",
     "load_batch": "reporting.batches",
     "scan": "core.scan",
+    "uninstall": "guard.install",
 }
 
 

@@ -1,11 +1,16 @@
 import logging
 import os
+import re
 import subprocess
 import sys
 import textwrap
+import traceback
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import nanguard
+from nanguard.reporting.failures import WarnOnError
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -35,6 +40,43 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.adapters = config.getoption("adapter") or ADAPTERS
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_errors(request):
+    """An error that nanguard turns into a warning fails the test, here or in a subprocess.
+
+    A test that is about such an error has the mark `own_failure`.
+    """
+    if request.node.get_closest_marker("own_failure"):
+        yield
+        return
+    swallowed = []
+    warn, communicate = WarnOnError.warn, subprocess.Popen.communicate
+
+    def note(self, part, error):
+        swallowed.append("".join(traceback.format_exception(error)))
+        warn(self, part, error)
+
+    def read(*args, **kwargs):
+        streams = communicate(*args, **kwargs)
+        swallowed.extend(re.findall(r"nanguard: .{,700}; protection goes on", str(streams)))
+        return streams
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WarnOnError, "warn", note)
+        patch.setattr(subprocess.Popen, "communicate", read)
+        yield
+    assert not swallowed, swallowed[0]
+
+
+@pytest.fixture
+def installed():
+    """Runs the test under `nanguard.install`, and gives the list of its incidents."""
+    incidents = []
+    nanguard.install(on_incident=incidents.append)
+    yield incidents
+    nanguard.uninstall()
 
 
 @pytest.fixture

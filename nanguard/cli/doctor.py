@@ -1,4 +1,4 @@
-"""`nanguard doctor`: lists frameworks and devices, and tests the scan on each.
+"""`nanguard doctor`: tests the scan on each device, and lists and probes what would be patched.
 
 Each library is examined in a process of its own, so that a driver that crashes or hangs is a line
 of the table.
@@ -31,8 +31,20 @@ _LIBRARIES = {
     "jax": "jax._arrays",
     "tensorflow": "tensorflow._arrays",
     "dynet": "dynet._arrays",
-    "pyopencl": "numpy._opencl_arrays",
-    "cupy": "numpy._cupy_arrays",
+    "pyopencl": "numpy._arrays.opencl",
+    "cupy": "numpy._arrays.cupy",
+}
+# Each library, and the module of ours that has the table of its patches.
+_PATCHED = {
+    "numpy": "guard.sandbox",
+    "torch": "backends.torch._patches",
+    "jax": "backends.jax._patches",
+    "tensorflow": "backends.tensorflow._patches",
+    "dynet": "backends.dynet._patches",
+    "pyopencl": "backends.numpy._patches",
+    "keras": "integrations.keras._patches",
+    "lightning": "integrations.lightning._patches",
+    "transformers": "integrations.transformers._patches",
 }
 _TIME_LIMIT = 300  # seconds
 _MARK = "nanguard-doctor:"  # Libraries print to stdout too.
@@ -44,6 +56,8 @@ class Finding(NamedTuple):
     device: str = ""
     method: str = ""
     failure: str | None = None
+    patch: str = ""  # the target, in a finding about a patch; `method` then says when
+    reason: str = ""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,14 +67,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     print(f"nanguard {_own_version()}, Python {platform.python_version()}, {platform.machine()}\n")
     findings = []
-    for library in _LIBRARIES:
+    for library in _LIBRARIES | _PATCHED:
         if sys.stderr.isatty():
             print(f"testing {library:<12}", end="\r", file=sys.stderr, flush=True)
         findings += _examine_apart(library)
-    print(_table(findings))
+    print(_table([each for each in findings if not each.patch and each.library in _LIBRARIES]))
+    print(_patch_list([each for each in findings if each.patch]))
     failed = [finding for finding in findings if finding.failure]
     for finding in failed:
-        subject = " on ".join(filter(None, (finding.library, finding.device)))
+        subject = " on ".join(filter(None, (finding.patch or finding.library, finding.device)))
         print("\n" + printable(f"{subject}: {finding.failure}"))
     return 1 if failed else 0
 
@@ -79,6 +94,22 @@ def _table(findings: list[Finding]) -> str:
         rows.append((each.library, each.version, printable(each.device), each.method, verdict))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _patch_list(findings: list[Finding]) -> str:
+    lines = []
+    for library, when in dict.fromkeys((each.library, each.method) for each in findings):
+        subject = "Python" if library == "numpy" else library
+        lines.append(f"\nPatched in {subject} when {when}:")
+        rows = [each for each in findings if (each.library, each.method) == (library, when)]
+        for reason in dict.fromkeys(each.reason for each in rows):
+            lines += [
+                f"  {each.patch}{'  FAILED' if each.failure else ''}"
+                for each in rows
+                if each.reason == reason
+            ]
+            lines.append(f"      {reason}")
+    return "\n".join(lines)
 
 
 def _examine_apart(library: str) -> list[Finding]:
@@ -106,18 +137,27 @@ def _examine_apart(library: str) -> list[Finding]:
 
 
 def _examine(library: str) -> None:
-    """In the child process: print one finding for each device."""
+    """In the child process: print one finding for each device and each patch."""
     logging.getLogger("nanguard").disabled = True  # The findings say it all.
     version = str(getattr(importlib.import_module(library), "__version__", ""))
 
     def report(*fields: str | None) -> None:
         print(_MARK + json.dumps([library, version, *fields]), flush=True)
 
-    devices = list(importlib.import_module(f"nanguard.backends.{_LIBRARIES[library]}").devices())
-    for device in devices:
-        report(device.path.device, device.path.method, device.path.failure or _test(device))
-    if not devices:
-        report("none found")
+    if library in _LIBRARIES:
+        arrays = importlib.import_module(f"nanguard.backends.{_LIBRARIES[library]}")
+        devices = list(arrays.devices())
+        for device in devices:
+            report(device.path.device, device.path.method, device.path.failure or _test(device))
+        if not devices:
+            report("none found")
+            return
+    for patch in importlib.import_module(f"nanguard.{_PATCHED[library]}").PATCHES:
+        try:
+            failure = "its probe did not reach it" if patch.fires() is False else None
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        report("", patch.when.description, failure, patch.target.replace(":", "."), patch.reason)
 
 
 def _test(device: Device) -> str | None:

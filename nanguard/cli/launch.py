@@ -10,6 +10,9 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from nanguard.core.sites import is_own_file
+from nanguard.patching.tracebacks import hide_own_frames
+
 
 def run_script(path: str, arguments: list[str]) -> None:
     main = _become_main([path, *arguments])
@@ -32,9 +35,10 @@ def run_module(name: str, arguments: list[str]) -> None:
 
 
 def print_traceback(error: BaseException) -> None:
-    """Prints the script's error through its own hook, without nanguard's frames on top."""
-    entry, own = error.__traceback__, Path(__file__).parent
-    while entry is not None and Path(entry.tb_frame.f_code.co_filename).parent == own:
+    """Prints the script's error through its own hook, without nanguard's frames."""
+    hide_own_frames(error)
+    entry = error.__traceback__
+    while entry is not None and is_own_file(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     sys.excepthook(type(error), error.with_traceback(entry), entry)
 

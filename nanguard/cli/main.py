@@ -11,7 +11,7 @@ _COMMANDS = {
     "run": "run a training script, unmodified, under a guard",
     "scan": "look for NaN and Inf in checkpoints",
     "report": "write an HTML page about a run",
-    "doctor": "list frameworks and devices, and test the scan on each",
+    "doctor": "test the scan on each device, and list what would be patched",
     "demo": "watch a small NumPy training run survive a NaN",
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import logging
 import os
 import shlex
 import shutil
@@ -12,14 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nanguard.cli import launch, patching
+from nanguard.cli import launch
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.policy import ACTIONS, SPIKE_ACTIONS, Policy
-from nanguard.core.session import Session
+from nanguard.guard import install, run
+from nanguard.guard.run import RunSettings
+from nanguard.reporting.console import say
 
 STOPPED_BY_GUARD = 3
-
-logger = logging.getLogger("nanguard")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,10 +64,10 @@ def execute(args: argparse.Namespace) -> int:
         args.parser.error(str(error))
     out = None if args.out is None else str(Path(args.out).resolve())
     command = shlex.join(["-m"] * is_module + words)
-    session = Session(policy, out, args.trace_from, command, _make_scratch_folder())
-    atexit.register(_finish, session, os.getpid())
-    patching.start(session)
-    return _run(session, words, is_module)
+    settings = RunSettings(policy, out, args.trace_from, command, _make_scratch_folder())
+    atexit.register(_finish, settings, os.getpid())
+    install.start(settings)
+    return _run(settings, words, is_module)
 
 
 def _command_words(arguments: list[str], module: list[str] | None, script: list[str]) -> list[str]:
@@ -78,12 +77,12 @@ def _command_words(arguments: list[str], module: list[str] | None, script: list[
     return arguments[len(arguments) - len(script) :]
 
 
-def _run(session: Session, words: list[str], is_module: bool) -> int:
+def _run(settings: RunSettings, words: list[str], is_module: bool) -> int:
     try:
         (launch.run_module if is_module else launch.run_script)(words[0], words[1:])
     except SystemExit as request:
         stopped = _close_guards()
-        if not (stopped or (request.code and session.happened("stop"))):
+        if not (stopped or (request.code and run.happened_in_a_worker(settings, "stop"))):
             raise
     except BaseException as error:
         own_stop = isinstance(error, NonFiniteError) and error.incident is not None
@@ -93,7 +92,8 @@ def _run(session: Session, words: list[str], is_module: bool) -> int:
         if isinstance(error, KeyboardInterrupt):
             sys.excepthook = lambda *_: None  # Python ends by SIGINT, as callers expect.
             raise
-        if not session.happened("stop"):  # A worker's stop reaches us wrapped in another error.
+        # A worker's stop reaches us wrapped in another error.
+        if not (_caused_by_stop(error) or run.happened_in_a_worker(settings, "stop")):
             return 1
     else:
         if not _close_guards():
@@ -102,9 +102,15 @@ def _run(session: Session, words: list[str], is_module: bool) -> int:
     return STOPPED_BY_GUARD
 
 
+def _caused_by_stop(error: BaseException | None) -> bool:
+    while error is not None and not (isinstance(error, NonFiniteError) and error.incident):
+        error = error.__cause__
+    return error is not None
+
+
 def _close_guards() -> bool:
-    guards = sys.modules.get("nanguard.backends._guard")
-    return guards is not None and guards.close_guards()
+    supervisors = sys.modules.get("nanguard.guard.supervisor")  # Importing it would load NumPy.
+    return supervisors is not None and supervisors.close_all()
 
 
 def _make_scratch_folder() -> str | None:
@@ -114,18 +120,18 @@ def _make_scratch_folder() -> str | None:
         return None
 
 
-def _finish(session: Session, pid: int) -> None:
+def _finish(settings: RunSettings, pid: int) -> None:
     """At exit, since threads and workers may still train when the script's last line has run."""
     if os.getpid() != pid:
         return
-    if not session.happened("update"):
-        logger.warning(
-            "nanguard: no update was seen, so nothing was guarded. The script never stepped an "
+    if not (run.happened_here("update") or run.happened_in_a_worker(settings, "update")):
+        say(
+            "no update was seen, so nothing was guarded. The script never stepped an "
             "optimizer of PyTorch, optax, TensorFlow, Keras or DyNet; a hand-written update needs "
             "a Guard from nanguard.backends."
         )
-    if session.scratch is not None:
-        shutil.rmtree(session.scratch, ignore_errors=True)
+    if settings.scratch is not None:
+        shutil.rmtree(settings.scratch, ignore_errors=True)
 
 
 def _step(text: str) -> int:

@@ -20,20 +20,13 @@ KIND_NAMES = {NONFINITE: "nonfinite", OVERFLOW: "overflow", SPIKE: "spike"}
 ACTION_NAMES = {WARN: "warn", CLIP: "clip", SANITIZE: "sanitize", SKIP: "skip", HALT: "raise"}
 _SPIKE_ACTIONS = {"ignore": APPLY, "warn": WARN, "clip": CLIP, "skip": SKIP}
 
-# Above the square root of a dtype's maximum, a norm or Adam's second moment overflows.
-# 16-bit state takes the float32 limit too: there the result is verified instead.
-FLOAT32_LIMIT = 1.8e19
-FLOAT64_LIMIT = 1.3e154
-# A loss scale this small is no longer looking for its level: every step overflows.
-COLLAPSED_SCALE = 2.0**-8
-
 # The last 100 steps are bits in five words, since float32 counts exactly only to 2**24.
 WINDOW, _WORDS, _TOP_BIT = 100, 5, 2.0**19
 # Five spikes in a row, or a lasting one in five, are a new level: the history starts over.
 _PRESSURE_DECAY, _NEW_LEVEL = 0.95, 4.0
 
 
-class Reading(NamedTuple):
+class DecisionInput(NamedTuple):
     """What one step showed. `loss` and `norm` may hold anything where a flag disowns them."""
 
     loss: Scalar
@@ -66,27 +59,35 @@ class Verdict(NamedTuple):
     scale: Scalar  # for the gradients; below 1 where a spike is clipped
 
 
+class Decision(NamedTuple):
+    """What `decide` was given, and what it returned."""
+
+    given: DecisionInput
+    state: State
+    verdict: Verdict
+
+
 _ALL_CLEAR = Verdict(HEALTHY, APPLY, apply=True, sanitize=False, scale=1.0)
 
 
-def decide(ops: Ops, policy: Policy, state: State, reading: Reading) -> tuple[State, Verdict]:
+def decide(ops: Ops, policy: Policy, state: State, given: DecisionInput) -> tuple[State, Verdict]:
     where, not_ = ops.where, ops.not_
     halted = state.halted > 0.0
-    live = not_(halted | reading.excused)
-    faulty = live & (reading.nonfinite | reading.overflow)
+    live = not_(halted | given.excused)
+    faulty = live & (given.nonfinite | given.overflow)
     sound = live & not_(faulty)
-    spike, scale, pressure, loss, norm = _watch_levels(ops, policy, state, reading, sound)
+    spike, scale, pressure, loss, norm = _watch_levels(ops, policy, state, given, sound)
     if sound is True and spike is False and not state.recent_bad:
         return State(0.0, state.lr_scale, 0.0, 0.0, pressure, state.window, loss, norm), _ALL_CLEAR
 
-    tamed = reading.clipped & not_(reading.nonfinite) & (policy.action != "raise")
+    tamed = given.clipped & not_(given.nonfinite) & (policy.action != "raise")
     bad = faulty & not_(tamed)
     streak = where(bad, state.streak + 1.0, where(live, 0.0, state.streak))
     window, recent_bad = _slide(ops, state, bad)
-    on_bad = _answer(ops, policy, reading, streak, recent_bad)
+    on_bad = _answer(ops, policy, given, streak, recent_bad)
     on_sound = where(spike, _SPIKE_ACTIONS[policy.spike], where(halted, SKIP, APPLY))
     action = where(bad, on_bad, where(faulty, CLIP, on_sound))
-    fault = where(reading.nonfinite, NONFINITE, OVERFLOW)
+    fault = where(given.nonfinite, NONFINITE, OVERFLOW)
     kind = where(faulty, fault, where(spike, SPIKE, HEALTHY))
 
     latch = where(action >= HALT, 1.0, state.halted)
@@ -97,14 +98,16 @@ def decide(ops: Ops, policy: Policy, state: State, reading: Reading) -> tuple[St
     )
 
 
-def _answer(ops: Ops, policy: Policy, reading: Reading, streak: Scalar, recent: Scalar) -> Scalar:
+def _answer(
+    ops: Ops, policy: Policy, given: DecisionInput, streak: Scalar, recent: Scalar
+) -> Scalar:
     if policy.action == "warn":
         return WARN
     if policy.action == "raise":
         return HALT
     too_often = recent > policy.max_bad_fraction * WINDOW + 1e-3
-    exhausted = reading.fatal | (streak >= float(policy.patience)) | too_often
-    mild = ops.where(reading.unfixable, SKIP, SANITIZE) if policy.action == "sanitize" else SKIP
+    exhausted = given.fatal | (streak >= float(policy.patience)) | too_often
+    mild = ops.where(given.unfixable, SKIP, SANITIZE) if policy.action == "sanitize" else SKIP
     return ops.where(exhausted, HALT, mild)
 
 
@@ -119,26 +122,26 @@ def _slide(ops: Ops, state: State, bad: Flag) -> tuple[tuple[Scalar, ...], Scala
 
 
 def _watch_levels(
-    ops: Ops, policy: Policy, state: State, reading: Reading, sound: Flag
+    ops: Ops, policy: Policy, state: State, given: DecisionInput, sound: Flag
 ) -> tuple[Flag, Scalar, Scalar, Level, Level]:
     if policy.spike == "ignore":
         return False, 1.0, state.pressure, state.loss, state.norm
-    norm_spike = sound & spikes.is_spike(ops, state.norm, reading.norm)
-    spike = norm_spike | (sound & reading.has_loss & spikes.is_spike(ops, state.loss, reading.loss))
+    norm_spike = sound & spikes.is_spike(ops, state.norm, given.norm)
+    spike = norm_spike | (sound & given.has_loss & spikes.is_spike(ops, state.loss, given.loss))
     scale, pressure, admit = 1.0, state.pressure * _PRESSURE_DECAY, sound
     if spike is not False:
         pressure, admit = pressure + ops.where(spike, 1.0, 0.0), sound & ops.not_(spike)
         if policy.spike == "clip":
             typical = state.norm.mean + ops.sqrt(state.norm.variance)
-            above = spike & (reading.norm > typical)
-            scale = ops.where(above, typical / ops.where(above, reading.norm, 1.0), 1.0)
+            above = spike & (given.norm > typical)
+            scale = ops.where(above, typical / ops.where(above, given.norm, 1.0), 1.0)
     new_level = pressure > _NEW_LEVEL
     return (
         spike,
         scale,
         ops.where(new_level, 0.0, pressure),
-        spikes.learn(ops, state.loss, reading.loss, admit & reading.has_loss, new_level),
-        spikes.learn(ops, state.norm, reading.norm, admit, new_level),
+        spikes.learn(ops, state.loss, given.loss, admit & given.has_loss, new_level),
+        spikes.learn(ops, state.norm, given.norm, admit, new_level),
     )
 
 

@@ -19,7 +19,7 @@ _FRAMEWORKS = frozenset(
     "torch jax jaxlib optax flax equinox tensorflow keras tf_keras numpy scipy pyopencl cupy "
     "lightning pytorch_lightning accelerate".split()
 )
-_USER, _INSTALLED, _MACHINERY = range(3)
+_USER, _INSTALLED, _MACHINERY, _NANGUARD = range(4)
 
 
 class Site(NamedTuple):
@@ -65,6 +65,10 @@ def is_user_file(file: str) -> bool:
     return _owner(file) == _USER
 
 
+def is_own_file(file: str) -> bool:
+    return _owner(file) == _NANGUARD
+
+
 def _walk(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
     while frame is not None:
         yield frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
@@ -79,7 +83,9 @@ def _owner(file: str) -> int:
     path = Path(file).resolve()
     if path == _DEMO_SCRIPT:
         return _USER
-    if _OWN in path.parents or path.suffix == ".pyx":
+    if _OWN in path.parents:
+        return _NANGUARD
+    if path.suffix == ".pyx":
         return _MACHINERY
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in _INSTALL_FOLDERS:

@@ -67,7 +67,7 @@ def find_cause(record: Record, output: Value, kinds: set[int]) -> Finding:
     if record.finding is not None:
         return record.finding
     kind = NAN if NAN in kinds else POSINF if POSINF in kinds else NEGINF
-    operands = record.witnesses.get((kind, True), ())
+    operands = record.example_operands.get((kind, True), ())
     rule = _RULES.get(record.op, _by_magnitude)
     finding = rule(record, output, kind, operands)
     forward = record.forward
@@ -268,7 +268,7 @@ def _is_huge(record: Record, output: Value) -> bool:
     return bool(norms) and norms[-1] * 2 > math.sqrt(largest)
 
 
-def find_laundered(record: Record) -> Value | None:
+def find_clamped_inf(record: Record) -> Value | None:
     """The Inf behind an input that holds its dtype's largest number, as nan_to_num leaves it."""
     for value in record.inputs:
         maker = _maker(value)

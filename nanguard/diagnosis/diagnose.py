@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nanguard.core.evidence import Role
 from nanguard.core.incident import Diagnosis
+from nanguard.core.measurements import Role
 from nanguard.core.sites import Site
 from nanguard.diagnosis import masks, vocabulary
 from nanguard.diagnosis.blame import Link, find_origins, looks_deliberate
-from nanguard.diagnosis.causes import expression, find_cause, find_laundered
+from nanguard.diagnosis.causes import expression, find_cause, find_clamped_inf
 from nanguard.diagnosis.fixes import fix_for
 from nanguard.diagnosis.marks import NAN
 from nanguard.diagnosis.rows import find_rows
@@ -48,8 +48,8 @@ def compose(
 
 def _explain(trace: Trace, role: Role, origins: list[Link]) -> Diagnosis:
     origin = origins[0]
-    laundered = origin.value.producer and find_laundered(origin.value.producer)
-    if laundered and (earlier := find_origins([laundered])):
+    clamped_inf = origin.value.producer and find_clamped_inf(origin.value.producer)
+    if clamped_inf and (earlier := find_origins([clamped_inf])):
         return _explain(trace, role, earlier)
     culprit, finding, phase = _blame(origin)
     suspects = [each for each in origins if _same_fault(each, origin)]
@@ -143,6 +143,6 @@ def _describe_surfacing(origin: Link, culprit: Record) -> str | None:
     record = None if NAN in origin.kinds else masks.first_nan(origin)
     if record is None or _as_written(record) is _as_written(culprit):
         return None
-    operands = record.witnesses.get((NAN, False))
+    operands = record.example_operands.get((NAN, False))
     how = f": {expression(record, operands)}" if operands else ""
     return f"the Inf became NaN in {_name_at(record)}{how}"

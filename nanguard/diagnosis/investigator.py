@@ -1,13 +1,13 @@
-"""Explains a guard's cases: from the evidence where that is enough, else from a trace."""
+"""Explains incidents: from the measurements where those are enough, else from a trace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from nanguard.core.evidence import Role
 from nanguard.core.incident import Diagnosis
-from nanguard.core.monitor import Case
+from nanguard.core.measurements import Role
+from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.diagnose import compose, diagnose
 from nanguard.diagnosis.fixes import fix_for
 from nanguard.diagnosis.trace import Finding, Trace
@@ -40,38 +40,40 @@ class Investigator:
         self._framework = framework
         self._budgets: dict[Hashable, _Budget] = {}
 
-    def explain(self, case: Case, trace: Trace | None, replay: Replay | None) -> Diagnosis | None:
+    def explain(
+        self, pending: PendingIncident, trace: Trace | None, replay: Replay | None
+    ) -> Diagnosis | None:
         """`trace` is of the step as it ran; `replay` makes one, and is called within a budget."""
-        if case.kind == "spike":
-            return self._allow_for_divergence(case, None) if case.action == "raise" else None
-        diagnosis = self._from_evidence(case)
-        if wants_trace(case):
-            traced = self._from_trace(case, trace, replay)
+        if pending.kind == "spike":
+            return self._allow_for_divergence(pending, None) if pending.action == "raise" else None
+        diagnosis = self._from_measurements(pending)
+        if wants_trace(pending):
+            traced = self._from_trace(pending, trace, replay)
             if traced is not None and (diagnosis is None or traced.file):
                 diagnosis = traced
-                if _only_the_update_is_bad(case) and traced.phase in ("update", "input"):
-                    diagnosis = self._blame_update(case, traced)
-        return self._allow_for_divergence(case, diagnosis)
+                if _only_the_update_is_bad(pending) and traced.phase in ("update", "input"):
+                    diagnosis = self._blame_update(pending, traced)
+        return self._allow_for_divergence(pending, diagnosis)
 
     def _from_trace(
-        self, case: Case, trace: Trace | None, replay: Replay | None
+        self, pending: PendingIncident, trace: Trace | None, replay: Replay | None
     ) -> Diagnosis | None:
         if trace is not None:
             return diagnose(trace)
-        budget = self._budgets.setdefault(case.evidence.symptom(), _Budget())
-        if replay is None or not (case.step >= budget.next_step or case.action == "raise"):
+        budget = self._budgets.setdefault(pending.measurements.symptom(), _Budget())
+        if replay is None or not (pending.step >= budget.next_step or pending.action == "raise"):
             return None
         diagnosis = None
         try:
             trace = replay()
             if trace is not None:
-                diagnosis = diagnose(trace) or self._clean_replay(case, trace)
+                diagnosis = diagnose(trace) or self._clean_replay(pending, trace)
             return diagnosis
         finally:
-            budget.spend(case.step, diagnosis)
+            budget.spend(pending.step, diagnosis)
 
-    def _clean_replay(self, case: Case, trace: Trace) -> Diagnosis | None:
-        if _only_the_update_is_bad(case):
+    def _clean_replay(self, pending: PendingIncident, trace: Trace) -> Diagnosis | None:
+        if _only_the_update_is_bad(pending):
             return None
         if trace.inexact:
             finding = Finding("unknown", f"did not reproduce on replay, {trace.inexact}")
@@ -79,19 +81,20 @@ class Investigator:
             finding = Finding("transient", "did not reproduce on replay")
         return compose(self._framework, finding)
 
-    def _from_evidence(self, case: Case) -> Diagnosis | None:
-        evidence = case.evidence
-        first = {fault.role: fault for fault in reversed(evidence.all_faults())}
-        phase, site = "update", evidence.site
-        if case.kind == "overflow":
+    def _from_measurements(self, pending: PendingIncident) -> Diagnosis | None:
+        measurements = pending.measurements
+        first = {fault.role: fault for fault in reversed(measurements.all_faults())}
+        phase, site = "update", measurements.site
+        if pending.kind == "overflow":
             detail = (
-                f"every {evidence.measured} is finite, but the sum of their squares is too large"
+                f"every {measurements.measured} is finite, "
+                "but the sum of their squares is too large"
             )
             finding = Finding("norm-overflow", detail)
         elif Role.WEIGHT in first:
             detail = f"{first[Role.WEIGHT].name} was non-finite before the step began"
             finding, phase, site = Finding("bad-parameter", detail), "input", None
-        elif not _only_the_update_is_bad(case):
+        elif not _only_the_update_is_bad(pending):
             return None
         elif Role.RATE in first:
             detail = f"loss and gradients are finite, but {first[Role.RATE].name} is not"
@@ -103,8 +106,8 @@ class Investigator:
             finding = Finding("optimizer", detail)
         return compose(self._framework, finding, phase=phase, site=site)
 
-    def _blame_update(self, case: Case, traced: Diagnosis) -> Diagnosis:
-        plain = self._from_evidence(case)
+    def _blame_update(self, pending: PendingIncident, traced: Diagnosis) -> Diagnosis:
+        plain = self._from_measurements(pending)
         if plain is None:
             return traced
         detail = f"{plain.detail}: {traced.detail}"
@@ -112,8 +115,10 @@ class Investigator:
             traced, cause="optimizer", phase="update", detail=detail, fix=plain.fix, rows=None
         )
 
-    def _allow_for_divergence(self, case: Case, diagnosis: Diagnosis | None) -> Diagnosis | None:
-        rise = case.divergence
+    def _allow_for_divergence(
+        self, pending: PendingIncident, diagnosis: Diagnosis | None
+    ) -> Diagnosis | None:
+        rise = pending.divergence
         if rise is None or (diagnosis and diagnosis.cause) not in _SYMPTOMS_OF_DIVERGENCE:
             return diagnosis
         detail = (
@@ -127,13 +132,13 @@ class Investigator:
         return replace(base, cause="divergence", detail=detail, fix=fix, rows=None)
 
 
-def wants_trace(case: Case) -> bool:
-    """Whether a trace could say more than the evidence does."""
-    return case.kind == "nonfinite" and all(
-        fault.role is not Role.WEIGHT for fault in case.evidence.faults
+def wants_trace(pending: PendingIncident) -> bool:
+    """Whether a trace could say more than the measurements do."""
+    return pending.kind == "nonfinite" and all(
+        fault.role is not Role.WEIGHT for fault in pending.measurements.faults
     )
 
 
-def _only_the_update_is_bad(case: Case) -> bool:
-    roles = {fault.role for fault in case.evidence.all_faults()}
+def _only_the_update_is_bad(pending: PendingIncident) -> bool:
+    roles = {fault.role for fault in pending.measurements.all_faults()}
     return bool(roles) and roles <= {Role.RATE, Role.RESULT}

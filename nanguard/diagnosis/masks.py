@@ -62,7 +62,7 @@ def find_misuse(origin: Link) -> tuple[Record, Finding] | None:
         record = link.value.producer
         if link is origin or record is None:
             continue
-        operands = record.witnesses.get((NAN, False), ())
+        operands = record.example_operands.get((NAN, False), ())
         emptied = record.op in ("max", "logsumexp") and (
             NAN not in link.kinds or origin.kinds == {NEGINF}
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.scan import measure, to_numpy
 from nanguard.core.sites import Site
 from nanguard.core.stats import Stats
@@ -67,7 +67,7 @@ class Record:
     remap: Remap | None = None
     finding: Finding | None = None
     # The operands of one bad element, by its kind and whether those operands were all finite.
-    witnesses: dict[tuple[int, bool], tuple[float, ...]] = field(default_factory=dict)
+    example_operands: dict[tuple[int, bool], tuple[float, ...]] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
@@ -138,7 +138,7 @@ class Trace:
             record.outputs.append(value)
         record.remap = remap
         if op in vocabulary.ELEMENTWISE and op != "where" and not record.finite:
-            record.witnesses = _find_witnesses(record, operands)
+            record.example_operands = _find_example_operands(record, operands)
         self.records.append(record)
         return record
 
@@ -172,7 +172,7 @@ def _inexact_dtype(array: Any) -> str | None:
     return _dtype_names[key]
 
 
-def _find_witnesses(
+def _find_example_operands(
     record: Record, operands: Sequence[Any]
 ) -> dict[tuple[int, bool], tuple[float, ...]]:
     output = record.outputs[0]

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nanguard.core.incident import Incident
-from nanguard.core.monitor import StepListener
-from nanguard.core.shield import Shield
 from nanguard.reporting.batches import save_batch
+from nanguard.reporting.failures import WarnOnError
 from nanguard.reporting.history import History
 from nanguard.reporting.log import append_incident
 from nanguard.reporting.terminal import Terminal
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
+StepListener = Callable[[int, "float | None", "float | None"], None]  # step, loss, norm
 
 _WRITING = "writing to the output folder"
 _MOST_BATCHES, _PROMPT_FLUSHES = 10, 3
@@ -29,14 +29,14 @@ class Reporter:
         self,
         framework: str,
         folders: Sequence[Path],
-        on_incident: Callable[[Incident], object] | None,
-        shield: Shield,
+        callbacks: Sequence[Callable[[Incident], object]],
+        warn_on_error: WarnOnError,
         rank: Callable[[], int],
     ) -> None:
         self._framework = framework
         self._folders = folders
-        self._on_incident = on_incident
-        self._shield = shield
+        self._callbacks = callbacks
+        self._warn_on_error = warn_on_error
         self._rank = rank  # a function: process groups often start after the guard is made
         self._terminal = Terminal()
         self._histories: dict[str, list[History]] = {}  # by run
@@ -54,8 +54,8 @@ class Reporter:
                     histories[:] = [History(f, run, rank, self._framework) for f in self._folders]
                 for history in histories:
                     history.add(step, loss, norm)
-            except Exception as error:  # not `with shield`, which costs too much on every step
-                self._shield.warn(_WRITING, error)
+            except Exception as error:  # not `with`, which costs too much on every step
+                self._warn_on_error.warn(_WRITING, error)
 
         return run, record
 
@@ -67,24 +67,24 @@ class Reporter:
             return None
         saved = None
         for folder in self._folders:
-            with self._shield(_WRITING):
+            with self._warn_on_error(_WRITING):
                 saved = save_batch(folder, name, *batch)
         self._batches_saved += saved is not None
         return saved
 
     def publish(self, incident: Incident, message: str | None) -> None:
-        with self._shield("printing"):
+        with self._warn_on_error("printing"):
             self._terminal.show(incident, message)
         for folder in self._folders:
-            with self._shield(_WRITING):
+            with self._warn_on_error(_WRITING):
                 append_incident(folder, self._rank(), incident)
         self._published += 1
         # A history writes itself now and then; after each of many incidents it would cost too much.
         if self._published <= _PROMPT_FLUSHES or incident.action == "raise":
             self._flush(itertools.chain(*self._histories.values()))
-        if self._on_incident is not None:
-            with self._shield("the on_incident callback"):
-                self._on_incident(incident)
+        for callback in self._callbacks:
+            with self._warn_on_error("the on_incident callback"):
+                callback(incident)
 
     def close(self) -> None:
         self._flush(itertools.chain(*self._histories.values()))
@@ -93,5 +93,5 @@ class Reporter:
 
     def _flush(self, histories: Iterable[History]) -> None:
         for history in histories:
-            with self._shield(_WRITING):
+            with self._warn_on_error(_WRITING):
                 history.flush()

@@ -1,4 +1,4 @@
-"""Incidents in words, through the `nanguard` logger."""
+"""Incidents in words."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from nanguard.core.decision import WINDOW
-from nanguard.core.evidence import Fault, Role
 from nanguard.core.incident import Incident, describe_diagnosis, labelled
-from nanguard.core.monitor import Case
-
-logger = logging.getLogger("nanguard")
+from nanguard.core.measurements import Fault, Role
+from nanguard.core.pending import PendingIncident
+from nanguard.reporting.console import say
 
 _HEADLINES = {
     "skip": "skipped; weights, optimizer and buffers are untouched",
@@ -33,27 +32,27 @@ _PARTICIPLES = {
 _NEVER_FOLDED = ("rollback", "raise")
 
 
-def describe_findings(case: Case) -> str:
+def describe_findings(pending: PendingIncident) -> str:
     """What was wrong with the step, in one line."""
-    evidence = case.evidence
-    gradients = [] if evidence.gradients is None else evidence.gradients.items()
-    norm = 0.0 if evidence.gradients is None else evidence.gradients.norm
-    if case.kind == "spike" and case.action == "rollback":
+    measurements = pending.measurements
+    gradients = [] if measurements.gradients is None else measurements.gradients.items()
+    norm = 0.0 if measurements.gradients is None else measurements.gradients.norm
+    if pending.kind == "spike" and pending.action == "rollback":
         return "the run is diverging, though its values are still finite"
-    if case.kind == "spike":
-        parts = [f"{evidence.measured} norm is {norm:.3g}, usually {case.usual.norm:.3g}"]
-        if evidence.loss is not None:
-            parts.insert(0, f"loss is {evidence.loss:.3g}, usually {case.usual.loss:.3g}")
+    if pending.kind == "spike":
+        parts = [f"{measurements.measured} norm is {norm:.3g}, usually {pending.usual.norm:.3g}"]
+        if measurements.loss is not None:
+            parts.insert(0, f"loss is {measurements.loss:.3g}, usually {pending.usual.loss:.3g}")
         return "; ".join(parts)
-    if case.kind == "overflow":
-        size = f"is {norm:.3g}" if evidence.limit < norm < math.inf else "overflows"
+    if pending.kind == "overflow":
+        size = f"is {norm:.3g}" if measurements.limit < norm < math.inf else "overflows"
         largest = max(gradients, key=lambda entry: entry[1].norm, default=None)
         name = f" (largest: {largest[0]})" if largest else ""
-        return f"{evidence.measured}s are finite, but their norm {size}{name}"
-    faults = evidence.all_faults()
+        return f"{measurements.measured}s are finite, but their norm {size}{name}"
+    faults = measurements.all_faults()
     groups = ([fault for fault in faults if fault.role is role] for role in Role)
     parts = [
-        _describe_group(group, f"{len(gradients)} {evidence.measured}s")
+        _describe_group(group, f"{len(gradients)} {measurements.measured}s")
         for group in groups
         if group
     ]
@@ -75,38 +74,40 @@ def _describe_group(faults: Sequence[Fault], gradients: str) -> str:
     return f"{len(faults)} {role.value} hold {holds} (first: {name})"
 
 
-def describe_incident(incident: Incident, case: Case, hint: str | None, ranks: bool) -> str:
+def describe_incident(
+    incident: Incident, pending: PendingIncident, hint: str | None, ranks: bool
+) -> str:
     rank = f" (rank {incident.rank})" if ranks else ""
-    lines = [f"nanguard: step {incident.step}{rank} {_HEADLINES[incident.action]}"]
+    lines = [f"step {incident.step}{rank} {_HEADLINES[incident.action]}"]
     lines.append(labelled("found", incident.found))
     if incident.diagnosis is not None:
         lines += describe_diagnosis(incident.diagnosis)
-    extras = (("batch", incident.batch), ("trace", hint), ("next", _outlook(case)))
+    extras = (("batch", incident.batch), ("trace", hint), ("next", _outlook(pending)))
     return "\n".join(lines + [labelled(label, text) for label, text in extras if text])
 
 
-def _outlook(case: Case) -> str | None:
-    monitor, policy = case.monitor, case.monitor.policy
-    left = policy.rollbacks - monitor.rollbacks_used
-    if case.action == "rollback":
+def _outlook(pending: PendingIncident) -> str | None:
+    policy, left = pending.policy, pending.rollbacks_left
+    if pending.action == "rollback":
         return (
-            f"restored the state from before step {case.restored_step}; the learning rate is now "
-            f"scaled by {monitor.state.lr_scale:g}; {_count(left, 'rollback')} left"
+            f"restored the state from before step {pending.restored_step}; the learning rate "
+            f"is now scaled by {pending.lr_scale:g}; {_count(left, 'rollback')} left"
         )
-    if case.action == "raise":
+    if pending.action == "raise":
         if policy.action == "raise":
             return None
-        if case.streak >= policy.patience:
-            return f"skipping no longer helps: {_count(case.streak, 'bad step')} in a row"
-        if case.recent_bad > policy.max_bad_fraction * WINDOW:
+        if pending.streak >= policy.patience:
+            return f"skipping no longer helps: {_count(pending.streak, 'bad step')} in a row"
+        if pending.recent_bad > policy.max_bad_fraction * WINDOW:
             return (
-                f"skipping no longer helps: {case.recent_bad} of the last {WINDOW} steps were bad"
+                f"skipping no longer helps: {pending.recent_bad} of the last {WINDOW} "
+                "steps were bad"
             )
         return "skipping cannot cure this"
-    if case.kind == "spike" or case.action in ("warn", "clip"):
+    if pending.kind == "spike" or pending.action in ("warn", "clip"):
         return None
     ending = "roll back" if left > 0 else "stop the run"
-    return f"{_count(case.bad_steps, 'bad step')} so far; {policy.patience} in a row {ending}"
+    return f"{_count(pending.bad_steps, 'bad step')} so far; {policy.patience} in a row {ending}"
 
 
 def _count(number: int, noun: str) -> str:
@@ -139,18 +140,18 @@ class Terminal:
         repeat = key in self._shown and incident.action not in _NEVER_FOLDED
         self._shown.update((key, symptom))
         if message is not None and not repeat:
-            logger.log(logging.ERROR if incident.action == "raise" else logging.WARNING, message)
+            say(message, logging.ERROR if incident.action == "raise" else logging.WARNING)
 
     def summarise(self, most: int = 8) -> None:
         if not self._actions:
             return
         total = _count(sum(self._actions.values()), "incident")
         actions = ", ".join(f"{n} {_PARTICIPLES[action]}" for action, n in self._actions.items())
-        lines = [f"nanguard: {total} in this run: {actions}"]
+        lines = [f"{total} in this run: {actions}"]
         for origin, (first, last, count) in list(self._origins.items())[:most]:
             steps = f"step {first}" if count == 1 else f"steps {first} to {last}"
             lines.append(labelled(f"{count} x", f"{origin}; {steps}"))
-        logger.warning("\n".join(lines))
+        say("\n".join(lines))
         self._actions.clear()
         self._origins.clear()
 

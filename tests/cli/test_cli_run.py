@@ -71,6 +71,12 @@ def test_a_guard_of_the_script_follows_the_flags_and_writes_to_both_folders(run_
         assert [json.loads(line)["action"] for line in lines] == ["skip", "raise"]
 
 
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("exit(7)", 7), ("1 / 0", 1)])
+def test_a_stop_that_the_script_catches_leaves_the_status_to_it(run_script, ending, status):
+    caught = "try: train(9, policy=Policy())\nexcept FloatingPointError: pass\n"
+    assert run_script(f"from nanguard import Policy{TRAINING}{caught}{ending}").returncode == status
+
+
 @pytest.mark.parametrize(("bad_steps", "status"), [(1, 0), (9, 3)])
 def test_spawned_workers_are_guarded(run_script, tmp_path, bad_steps, status):
     launch = f"""

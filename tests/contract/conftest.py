@@ -12,13 +12,14 @@ def pytest_generate_tests(metafunc):
     adapters = metafunc.config.adapters
     if "adapter" in metafunc.fixturenames:
         metafunc.parametrize("adapter", adapters)
-    if "Run" in metafunc.fixturenames:
-        runs = {
-            f"{adapter}-{name}": run
-            for adapter in adapters
-            for name, run in harness_of(adapter).RUNS.items()
-        }
-        metafunc.parametrize("Run", runs.values(), ids=runs)
+    for fixture, table in (("Run", "RUNS"), ("Probe", "PROBES")):
+        if fixture in metafunc.fixturenames:
+            kinds = {
+                f"{adapter}-{name}": kind
+                for adapter in adapters
+                for name, kind in getattr(harness_of(adapter), table).items()
+            }
+            metafunc.parametrize(fixture, kinds.values(), ids=kinds)
 
 
 @pytest.fixture

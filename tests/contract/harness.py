@@ -2,7 +2,7 @@
 
 `harness_<framework>.py` has a `Run` subclass for each way of running that framework, in a dict
 `RUNS` by name, and `clip(arrays, max_norm)`, which gives the adapter's `clip_by_global_norm` on
-NumPy arrays as (list of NumPy arrays, float).
+NumPy arrays as (list of NumPy arrays, float). Likewise `PROBES` has its `Probe` subclasses.
 """
 
 from abc import ABC, abstractmethod
@@ -67,6 +67,25 @@ class Run(ABC):
     @abstractmethod
     def set_w(self, w):
         """Overwrites w behind the guard's back."""
+
+
+class Probe(ABC):
+    """Shows what one given gradient does to three float32 weights, under descent at a rate of 1.
+
+    `__init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None)`: with `max_norm`
+    the step clips by the adapter's `clip_by_global_norm`; with `adam_epsilon` the optimizer is
+    Adam; with `loss_scale` it runs under the framework's dynamic scaler, which starts there.
+    """
+
+    Guard: type
+    has_epsilon = has_loss_scale = True
+
+    @abstractmethod
+    def step(self, gradient, observe=()):
+        """Sets the weights to 0, and updates them from a finite loss that has this gradient.
+
+        Each of `observe` goes to `guard.observe` first. Returns the weights, as a NumPy array.
+        """
 
 
 def poisoned(seed, row=3, value=np.nan):

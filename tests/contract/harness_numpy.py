@@ -60,5 +60,26 @@ class NumpyRun(harness.Run):
         self.params["w"][...] = w
 
 
+class NumpyProbe(harness.Probe):
+    Guard = Guard
+    has_epsilon = has_loss_scale = False
+
+    def __init__(self, guard, *, max_norm=None):
+        self.guard, self.w = guard, np.zeros(3, np.float32)
+
+        def update(gradient):
+            self.w -= clip_by_global_norm(gradient, max_norm)[0] if max_norm else gradient
+
+        self._update = guard.protect(update, self.w)
+
+    def step(self, gradient, observe=()):
+        self.w[:] = 0
+        for loss in observe:
+            self.guard.observe(loss)
+        self._update(np.float32(gradient))
+        return self.w.copy()
+
+
 RUNS = {"in-place": NumpyRun}
+PROBES = {"in-place": NumpyProbe}
 clip = clip_by_global_norm

@@ -27,8 +27,8 @@ def test_planted_faults_are_blamed(adapter, model, tmp_path):
         if planted is None:
             continue
         tried += 1
-        line = found and (found.line if fault.cause == "bad-input" else planted.line)
-        expected = (fault.cause, line, planted.rows)
+        # Bad input is named where it is first used, one line above the planted one.
+        expected = (fault.cause, planted.line - (fault.cause == "bad-input"), planted.rows)
         if found is None or (found.cause, found.line, found.rows) != expected or not found.fix:
             wrong[name] = f"expected {expected}, got\n{found}"
     assert tried >= 15

@@ -19,7 +19,10 @@ def public_names(module):
 
 
 def unlisted(names):
-    return set(names) - set(re.findall(r"\w+", REFERENCE))
+    """A name counts as listed where the reference has it as code in a table."""
+    rows = [line for line in REFERENCE.splitlines() if line.startswith("|")]
+    code = " ".join(re.findall(r"`([^`]+)`", "\n".join(rows)))
+    return set(names) - set(re.findall(r"\w+", code))
 
 
 def test_the_package():

@@ -57,11 +57,13 @@ def survives(Run, guard, messages):
     return [each for each in messages() if "protection goes on" in each]
 
 
+@pytest.mark.own_failure
 def test_a_raising_callback_costs_one_warning(MainRun, messages):
     (warning,) = survives(MainRun, MainRun.Guard(on_incident=lambda _: 1 / 0), messages)
     assert "ZeroDivisionError" in warning
 
 
+@pytest.mark.own_failure
 def test_an_unwritable_folder_costs_one_warning(MainRun, messages, tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     (warning,) = survives(MainRun, MainRun.Guard(out=tmp_path / "file" / "run"), messages)
@@ -69,12 +71,14 @@ def test_an_unwritable_folder_costs_one_warning(MainRun, messages, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's always-full device")  # noqa: PTH110
+@pytest.mark.own_failure
 def test_a_full_disk_costs_one_warning(MainRun, messages, tmp_path):
     (tmp_path / "incidents.jsonl").symlink_to("/dev/full")
     (warning,) = survives(MainRun, MainRun.Guard(out=tmp_path), messages)
     assert os.strerror(errno.ENOSPC) in warning
 
 
+@pytest.mark.own_failure
 def test_a_broken_recorder_costs_one_warning(MainRun, messages, monkeypatch):
     monkeypatch.setattr(Trace, "record", lambda *_, **__: 1 / 0)
     (warning,) = survives(MainRun, MainRun.Guard(), messages)

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from nanguard import Policy
 from nanguard.core import decision, journal
-from nanguard.core.decision import Reading, State
-from nanguard.core.monitor import Monitor
+from nanguard.core.decision import DecisionInput, State
 from nanguard.core.ops import HOST, Ops
+from nanguard.guard.journal_reader import JournalReader
+from nanguard.guard.tracker import Tracker
 
 FLOAT32 = Ops(
     lambda flag, yes, no: np.where(flag, np.float32(yes), np.float32(no)),
@@ -35,10 +36,10 @@ ARRAYS = journal.ArrayOps(
 
 
 def good(loss=1.0, norm=1.0):
-    return Reading(loss, True, norm, False, False)
+    return DecisionInput(loss, True, norm, False, False)
 
 
-BAD = Reading(math.nan, True, math.nan, True, False)
+BAD = DecisionInput(math.nan, True, math.nan, True, False)
 
 
 def actions(readings, policy=None, ops=HOST):
@@ -73,10 +74,12 @@ def test_the_run_stops_exactly_when_either_limit_is_reached(bad, patience):
 def test_float32_arrays_decide_as_the_host_does(action, spike):
     rng = np.random.default_rng(1)
     odd = [BAD, BAD._replace(unfixable=True), BAD._replace(excused=True), good(50, 80)]
-    odd += [good(3e38), Reading(1.0, True, math.inf, False, True, clipped=True)]
+    odd += [good(3e38), DecisionInput(1.0, True, math.inf, False, True, clipped=True)]
     readings = [odd[rng.integers(6)] if rng.random() < 0.05 else each for each in noisy(400)]
     with np.errstate(all="ignore"):
-        narrow = [Reading(*(np.float32(v) if type(v) is float else v for v in r)) for r in readings]
+        narrow = [
+            DecisionInput(*(np.float32(v) if type(v) is float else v for v in r)) for r in readings
+        ]
         policy = Policy(action, spike)
         assert actions(narrow, policy, FLOAT32) == actions(readings, policy)
 
@@ -114,8 +117,8 @@ def test_a_level_that_returns_often_is_accepted():
 
 def test_a_journal_read_late_loses_no_incident():
     layout = journal.Layout(["w"])
-    monitor = Monitor(Policy(), lambda *_: None)
-    reader = journal.JournalReader(monitor, layout)
+    tracker = Tracker(Policy(), "", lambda *_: None)
+    reader = JournalReader(tracker, layout)
     book = reader.restart()
     for step in range(400):
         reading = BAD if step % 50 == 7 else good()
@@ -125,11 +128,11 @@ def test_a_journal_read_late_loses_no_incident():
         book = journal.write(FLOAT32, ARRAYS, book, state, reading, verdict, norms, counts)
     assert all(np.isfinite(each).all() for each in book)
     cases = reader.read(book)
-    assert [(each.step, each.evidence.gradients.nan) for each in cases] == [
+    assert [(each.step, each.measurements.gradients.nan) for each in cases] == [
         (step, step) for step in range(7, 400, 50)
     ]
-    assert (monitor.step, reader.read(book)) == (400, [])
-    json.dumps(monitor.state_dict(), allow_nan=False)
+    assert (tracker.step, reader.read(book)) == (400, [])
+    json.dumps(tracker.state_dict(), allow_nan=False)
 
 
 @pytest.mark.parametrize(

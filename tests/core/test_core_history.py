@@ -1,7 +1,7 @@
 import pytest
 
-from nanguard.core.snapshots import Snapshots
 from nanguard.core.trend import Point, Trend
+from nanguard.guard.snapshots import Snapshots
 
 
 def trend_of(values):

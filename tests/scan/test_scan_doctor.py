@@ -30,10 +30,12 @@ def test_a_device_that_loses_nan_fails():
 def test_the_table_and_the_exit_status(monkeypatch, tmp_path, capsys):
     libraries = {"numpy": "numpy._arrays", "absent_library": ""}
     monkeypatch.setattr(doctor, "_LIBRARIES", libraries)
+    monkeypatch.setattr(doctor, "_PATCHED", {"numpy": "guard.sandbox"})
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert re.search(rf"numpy +{np.__version__} +cpu +C extension .* passed", printed)
     assert re.search("absent_library +not installed", printed)
+    assert "Patched in Python when a step is replayed:\n  sys.stdout\n" in printed
 
     (tmp_path / "broken.py").write_text("raise ImportError('no libfoo')")
     (tmp_path / "crashing.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")

@@ -12,7 +12,7 @@ from tensorflow.python.ops import control_flow_util
 
 from nanguard.backends.tensorflow import _recorder_eager
 from nanguard.backends.tensorflow._recorder import Recorder, trace_call, trace_session
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 
 v1 = tf.compat.v1

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import nanguard
 from nanguard.backends.tensorflow._recorder import trace_session
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 
 v1 = tf.compat.v1

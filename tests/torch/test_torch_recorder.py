@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import nanguard
 from nanguard.backends.torch import _recorder, _recorder_tape
 from nanguard.backends.torch._recorder import Recorder
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 
 

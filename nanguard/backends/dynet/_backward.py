@@ -10,7 +10,7 @@ import numpy as np
 from nanguard.backends.dynet import _operations
 from nanguard.backends.dynet._forward import Forward
 from nanguard.backends.dynet._internals import graph
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Record, Value
 

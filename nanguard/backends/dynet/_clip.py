@@ -9,7 +9,7 @@ import _dynet
 import numpy as np
 
 from nanguard.backends.dynet import _parameters
-from nanguard.core.clipping import clip_factor
+from nanguard.core.rules import clip_factor
 from nanguard.core.scan import scan_arrays
 
 _PARAMETERS = (_dynet.Parameters, _dynet.LookupParameters)

@@ -13,11 +13,18 @@ from nanguard.backends.dynet import _clip, _parameters
 from nanguard.backends.dynet._internals import library, storage
 from nanguard.backends.dynet._parameters import Parameters, Weights
 from nanguard.core.decision import FLOAT32_LIMIT
-from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, faults_in, scalar_faults
-from nanguard.core.monitor import Monitor, Ruling
+from nanguard.core.measurements import (
+    Fault,
+    Measurements,
+    Role,
+    dead_weights,
+    faults_in,
+    scalar_faults,
+)
+from nanguard.core.monitor import Decision, Tracker
 from nanguard.core.stats import ScanResult
 
-NewMonitor = Callable[[Callable[[Any], None]], Monitor]
+NewMonitor = Callable[[Callable[[Any], None]], Tracker]
 
 
 def is_bad_norm(error: BaseException) -> bool:
@@ -33,7 +40,7 @@ class Gate:
         self._trainer, self._model, self._update = trainer, model, update
         self._new_monitor = new_monitor
         self.last_graph: int | None = None  # the version of the last update's graph
-        self.started_monitor: Monitor | None = None  # from the first update on
+        self.started_monitor: Tracker | None = None  # from the first update on
         self._parameters = _parameters.access([])
         self._size = 0
         self._weights_at_start: ScanResult | None = None
@@ -41,7 +48,7 @@ class Gate:
         self._proven = False
 
     @property
-    def monitor(self) -> Monitor:
+    def monitor(self) -> Tracker:
         if self.started_monitor is None:
             restore = weakref.WeakMethod(self._restore)  # the guard outlives its trainers
             self.started_monitor = self._new_monitor(lambda weights: restore()(weights))  # type: ignore[misc]
@@ -59,11 +66,11 @@ class Gate:
     def gradients_look_bad(self) -> bool:
         return not math.hypot(*self.parameters.norms() or ()) <= FLOAT32_LIMIT
 
-    def step(self, loss: float | None) -> tuple[Evidence, Ruling]:
+    def step(self, loss: float | None) -> tuple[Measurements, Decision]:
         """Makes the update, or discards its gradients. The caller concludes the step."""
         parameters, monitor = self.parameters, self.monitor
         monitor.snapshot_if_due(self._capture)
-        evidence = Evidence(loss, self._quick_look(parameters))
+        evidence = Measurements(loss, self._quick_look(parameters))
         rate = self._trainer.learning_rate
         if not math.isfinite(rate):
             evidence.faults = scalar_faults(Role.RATE, "learning_rate", rate)
@@ -96,7 +103,7 @@ class Gate:
         rows = [(0, 0, 0, norm, norm) for norm in norms]
         return ScanResult(parameters.names, rows, (0, 0, 0, total, total))
 
-    def _look_closely(self, evidence: Evidence) -> None:
+    def _look_closely(self, evidence: Measurements) -> None:
         parameters = self._parameters
         if parameters.writable:
             self._clear_bad_frozen_gradients()
@@ -111,7 +118,7 @@ class Gate:
         if not math.hypot(*frozen.norms() or ()) <= FLOAT32_LIMIT / 2:
             frozen.discard_gradients(self._model)
 
-    def _see_through_clip(self, evidence: Evidence) -> None:
+    def _see_through_clip(self, evidence: Measurements) -> None:
         """Puts back what `clip_by_global_norm` took from the figures."""
         factors = [_clip.factors.pop(key, 1.0) for key in self._parameters.keys]
         after = evidence.gradients
@@ -129,13 +136,13 @@ class Gate:
             self._weights_at_start = now
         return dead_weights(now, self._weights_at_start)
 
-    def _judge(self, evidence: Evidence) -> Ruling:
+    def _judge(self, evidence: Measurements) -> Decision:
         reading = evidence.reading()
         if not self._parameters.writable:
             reading = reading._replace(unfixable=True)
         return self.monitor.judge(reading)
 
-    def _act(self, evidence: Evidence) -> Ruling:
+    def _act(self, evidence: Measurements) -> Decision:
         parameters, ruling = self._parameters, self._judge(evidence)
         reading, _, verdict = ruling
         if not verdict.apply:
@@ -180,7 +187,7 @@ class Gate:
         if norm > FLOAT32_LIMIT:  # and not clipped already
             self._parameters.scale_gradients(self._trainer.get_clip_threshold() / norm)
 
-    def _apply_and_verify(self, evidence: Evidence, threshold: float | None) -> Ruling | None:
+    def _apply_and_verify(self, evidence: Measurements, threshold: float | None) -> Decision | None:
         """A new ruling if the update ruined the weights."""
         parameters = self._parameters
         weights, before = parameters.copy_weights(), parameters.scan_weights()

@@ -18,9 +18,9 @@ from nanguard.backends.dynet._internals import graph, storage
 from nanguard.backends.dynet._lines import lines
 from nanguard.backends.dynet._trainers import Hooked, Protected
 from nanguard.core.incident import Incident
-from nanguard.core.losses import find_loss, loss_value
 from nanguard.core.policy import Policy
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.losses import find_loss, loss_value
 from nanguard.reporting.reporter import Batch
 
 _FOLLOWED_AFTER_INCIDENT = 50  # updates

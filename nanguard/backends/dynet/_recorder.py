@@ -14,7 +14,7 @@ from nanguard.backends.dynet._forward import Forward
 from nanguard.backends.dynet._gate import is_bad_norm
 from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._lines import lines
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.scan import measure, to_numpy
 from nanguard.core.tree import leaves
 from nanguard.diagnosis.trace import Trace

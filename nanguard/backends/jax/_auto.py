@@ -10,7 +10,7 @@ from typing import Any
 from nanguard.backends.jax import _gradients, _markers
 from nanguard.backends.jax._guard import Guard, _Guarded
 from nanguard.backends.jax._update import Ward, nested, nesting
-from nanguard.core.import_hooks import when_imported
+from nanguard.patching.import_hooks import when_imported
 
 # Called by themselves, these prepare gradients for an optimizer or track something beside it.
 _HELPER_MODULES = ("_clipping", "_constraining", "_adding", "_monitoring", "_reduce_on_plateau")

@@ -20,9 +20,9 @@ from nanguard.backends.jax._rewrite import covers
 from nanguard.backends.jax._station import Station
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.journal import Journal, JournalReader
-from nanguard.core.losses import loss_value
 from nanguard.core.monitor import Case
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.losses import loss_value
+from nanguard.guard.sandbox import replaying
 from nanguard.reporting.reporter import Batch
 
 _KEPT_SOURCES = 16

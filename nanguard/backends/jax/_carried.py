@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard.backends.jax._markers import is_inexact, named_leaves
-from nanguard.core.evidence import Fault, Role, faults_in
-from nanguard.core.losses import find_loss
+from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.scan import scan_arrays
-from nanguard.diagnosis.scope import Scope
+from nanguard.guard.losses import find_loss
+from nanguard.guard.reachable import ReachableNames
 
 
 class Carried:
@@ -23,7 +23,7 @@ class Carried:
     Given the step's `scope`, the state includes the NNX objects that it changes in place.
     """
 
-    def __init__(self, arguments: Any, scope: Scope | None) -> None:
+    def __init__(self, arguments: Any, scope: ReachableNames | None) -> None:
         self._arguments = [*arguments[0], *arguments[1].values()]
         self._variables = {} if scope is None else _nnx_variables(self._arguments, scope)
         self.names = list(self._variables)
@@ -84,7 +84,7 @@ def loss_in(result: Any) -> Any:
     return next((each for each in (*named, *scalars) if each is not None), None)
 
 
-def _nnx_variables(arguments: list[Any], scope: Scope) -> dict[str, Any]:
+def _nnx_variables(arguments: list[Any], scope: ReachableNames) -> dict[str, Any]:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return {}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from nanguard.backends.jax import _measure
 from nanguard.backends.jax._markers import is_inexact
-from nanguard.core.clipping import check_max_norm
+from nanguard.core.rules import check_max_norm
 
 # Each clipped gradient that is alive, by its id, to what it was before.
 _unclipped: dict[int, Any] = {}

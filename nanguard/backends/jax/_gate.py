@@ -14,9 +14,9 @@ from nanguard.backends.jax import _markers, _measure, _probe
 from nanguard.backends.jax._graph import Slot, Values
 from nanguard.backends.jax._plan import Gate
 from nanguard.core import decision, journal
-from nanguard.core.decision import Reading, Verdict
-from nanguard.core.evidence import FATAL, UNFIXABLE, Role
+from nanguard.core.decision import DecisionInput, Verdict
 from nanguard.core.journal import Journal, Layout
+from nanguard.core.measurements import FATAL, UNFIXABLE, Role
 from nanguard.core.ops import Ops
 from nanguard.core.policy import Policy
 
@@ -90,7 +90,9 @@ def prepare(gradients: list[Any], policy: Policy, setting: Setting) -> list[Any]
     if policy.spike == "clip":
         loss = total / jnp.maximum(count, 1)
         bad = ~jnp.isfinite(loss + norm)
-        reading = Reading(loss.astype(jnp.float32), count > 0, norm.astype(jnp.float32), bad, False)
+        reading = DecisionInput(
+            loss.astype(jnp.float32), count > 0, norm.astype(jnp.float32), bad, False
+        )
         factor = decision.decide(OPS, policy, _state(setting.journal), reading)[1].scale
     if policy.action == "sanitize":
         factor = jnp.where(norm <= limit, factor, 0.0)
@@ -226,14 +228,14 @@ def _origin(gate: Gate, values: Values, setting: Setting, limit: float) -> Any:
 
 def _read(
     gate: Gate, setting: Setting, counts: Any, loss: Any, has_loss: Any, norm: Any, limit: float
-) -> Reading:
+) -> DecisionInput:
     bad = counts.any(axis=1)
 
     def among(roles: Any) -> Any:
         return (bad & _has_role(setting.layout, roles)).any()
 
     scaled = among({Role.GRADIENT}) & (setting.scale > 1)
-    return Reading(
+    return DecisionInput(
         loss.astype(jnp.float32),
         has_loss,
         norm.astype(jnp.float32),
@@ -246,7 +248,7 @@ def _read(
     )
 
 
-def _outcome(verdict: Verdict, reading: Reading, bad_lanes: Any, lr_scale: Any) -> Outcome:
+def _outcome(verdict: Verdict, reading: DecisionInput, bad_lanes: Any, lr_scale: Any) -> Outcome:
     # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
     spared = (verdict.kind > decision.HEALTHY) & bad_lanes.any() & ~bad_lanes
     keep = verdict.apply | spared

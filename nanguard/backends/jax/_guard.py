@@ -14,11 +14,11 @@ from nanguard.backends._guard import BaseGuard
 from nanguard.backends.jax import _calls, _gradients, _markers, _watch
 from nanguard.backends.jax._update import Ward
 from nanguard.core.incident import Diagnosis, Incident
-from nanguard.core.losses import loss_value
 from nanguard.core.monitor import Case
 from nanguard.core.policy import Policy
 from nanguard.diagnosis.investigator import Replay
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.losses import loss_value
 
 
 class Guard(BaseGuard):

@@ -175,7 +175,7 @@ def line_of(code: CodeType, instruction: int) -> int:
 
 def scopes_of(stack: Any) -> tuple[list[str], list[str]]:
     """A name stack's named scopes, and its transformations, such as "jvp" and "transpose"."""
-    named = [each.name for each in stack.stack if type(each).__name__ == "Scope"]
+    named = [each.name for each in stack.stack if type(each).__name__ == "ReachableNames"]
     return named, [each.name for each in stack.stack if type(each).__name__ == "Transform"]
 
 

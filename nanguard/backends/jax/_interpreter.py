@@ -16,7 +16,7 @@ from nanguard.backends.jax._graph import Graph, Node, Slot, bodies_of, inline
 from nanguard.backends.jax._provenance import Provenance, link_derivatives, provenance
 from nanguard.backends.jax._rewrite import split_scan, split_while
 from nanguard.backends.jax._vocabulary import NEUTRAL
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
 

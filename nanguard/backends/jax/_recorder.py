@@ -17,7 +17,7 @@ from nanguard.backends.jax import _gradients, _internals, _shards
 from nanguard.backends.jax._graph import Node
 from nanguard.backends.jax._interpreter import Held, Interpreter, Place
 from nanguard.core import tree
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace, Value
 

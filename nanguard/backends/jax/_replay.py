@@ -21,12 +21,12 @@ from nanguard.backends.jax._program import Program
 from nanguard.backends.jax._recorder import Recorder
 from nanguard.backends.jax._rewrite import Ledger, split_scan, split_while
 from nanguard.backends.jax._station import Station
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.monitor import Case
 from nanguard.diagnosis.investigator import Replay
-from nanguard.diagnosis.replay import Habits, ReplayEnd, rehearsal
-from nanguard.diagnosis.scope import Scope
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.sandbox import ReplayEnd, StepInfo, replay_sandbox
 
 _MOST_RECORDS = 200_000
 _PRINTS = ("debug_callback", "debug_print")
@@ -136,7 +136,7 @@ def _replay_sources(sources: list[Source]) -> Trace | None:
             trace = _replay_plan(None, source.program.plan, source.again, Place())
         else:
             recorder = Recorder(replayer := _Replayer(None))
-            with rehearsal(), recorder.recording():
+            with replay_sandbox(), recorder.recording():
                 source.again()
             trace = replayer.result()
         if trace is None or _found(trace):
@@ -148,15 +148,15 @@ def _replay_sources(sources: list[Source]) -> Trace | None:
 
 def replay_step(step: Callable[..., Any], state: Carried, args: Any, kwargs: Any) -> Trace | None:
     """For a fault that shows only in what a watched step returns. This repeats its Python."""
-    habits = Habits(step)
+    habits = StepInfo(step)
     if habits.draws_data(args, kwargs):
         return None
     recorder = Recorder(replayer := _Replayer(None))
     state.set_variables(state.old)
     try:
         recorder.introduce(step, args, kwargs)
-        again = Carried((args, kwargs), Scope(step))
-        with rehearsal(habits.random_state(args, kwargs)):
+        again = Carried((args, kwargs), ReachableNames(step))
+        with replay_sandbox(habits.random_state(args, kwargs)):
             with recorder.recording():
                 again.after(step(*args, **kwargs))
             recorder.target(Role.LOSS, loss_in(again.result))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from nanguard.backends.jax._markers import Shapes
 from nanguard.backends.jax._snapshot import Snapshot
 from nanguard.core.decision import State
-from nanguard.core.monitor import Monitor
+from nanguard.core.monitor import Tracker
 from nanguard.core.spikes import Level
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Station:
         self.has_run = False
 
     @functools.cached_property
-    def monitor(self) -> Monitor:
+    def monitor(self) -> Tracker:
         """Made at the first update, since a step may be traced and never run."""
         return self.guard._new_monitor(functools.partial(setattr, self, "restored"))
 

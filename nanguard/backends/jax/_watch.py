@@ -13,10 +13,10 @@ import jax
 from nanguard.backends.jax import _gradients, _internals, _snapshot
 from nanguard.backends.jax._calls import Attempt, is_deleted, thread
 from nanguard.backends.jax._carried import Carried, loss_in
-from nanguard.core.evidence import Evidence, Fault
-from nanguard.core.losses import loss_value
+from nanguard.core.measurements import Fault, Measurements
 from nanguard.diagnosis.investigator import Replay
-from nanguard.diagnosis.scope import Scope
+from nanguard.guard.losses import loss_value
+from nanguard.guard.reachable import ReachableNames
 from nanguard.reporting.reporter import Batch
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Watched:
     def __init__(self, guard: Guard, step: Callable[..., Any]) -> None:
         functools.update_wrapper(self, step, updated=())
         self._guard, self._step = guard, step
-        self._scope = Scope(step)
+        self._scope = ReachableNames(step)
         self._whole = False  # whether the last step was one compiled function
 
     def __getattr__(self, name: str) -> Any:
@@ -105,7 +105,7 @@ def judge_late(
     station = mine[-1].station
     monitor = station.monitor
     monitor.step, monitor.state = monitor.step - 1, station.state_before
-    evidence = Evidence(loss, faults=faults)
+    evidence = Measurements(loss, faults=faults)
     guard._conclude(monitor, evidence, monitor.judge(evidence.reading()))
     if not undoable:
         monitor.skipped = False

@@ -6,7 +6,7 @@ import copy
 import math
 from typing import Any, TypeVar
 
-from nanguard.core.clipping import clip_factor
+from nanguard.core.rules import clip_factor
 from nanguard.core.scan import scan_arrays
 from nanguard.core.tree import flatten
 

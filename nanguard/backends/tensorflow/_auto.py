@@ -11,7 +11,7 @@ from nanguard.backends.tensorflow import _checks, _clip, _internals, _v1
 from nanguard.backends.tensorflow._dispatch import Protection, protected
 from nanguard.backends.tensorflow._guard import Guard
 from nanguard.backends.tensorflow._hooks import hook_function, hook_method
-from nanguard.core.import_hooks import when_imported
+from nanguard.patching.import_hooks import when_imported
 
 
 @functools.cache

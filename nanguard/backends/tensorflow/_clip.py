@@ -10,7 +10,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _reductions as reductions
 from nanguard.backends.tensorflow._internals import user_site
 from nanguard.backends.tensorflow._passes import Clip, current_pass
-from nanguard.core.clipping import check_max_norm
+from nanguard.core.rules import check_max_norm
 
 # Taken now, because `nanguard run` replaces it with a hook that calls this module.
 _plain_clip = tf.clip_by_global_norm

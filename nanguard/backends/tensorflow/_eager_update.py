@@ -20,13 +20,13 @@ from nanguard.backends.tensorflow._update import (
 )
 from nanguard.backends.tensorflow._variables import EAGER, is_inexact, names_of
 from nanguard.core.decision import COLLAPSED_SCALE
-from nanguard.core.evidence import Evidence, Fault, Role, faults_in, scalar_faults
-from nanguard.core.monitor import Ruling
+from nanguard.core.measurements import Fault, Measurements, Role, faults_in, scalar_faults
+from nanguard.core.monitor import Decision
 from nanguard.core.scan import scan_arrays
 from nanguard.core.stats import ScanResult, Stats
 
 
-def examine(gate: Gate, update: Update, suspects: Suspects) -> Evidence:
+def examine(gate: Gate, update: Update, suspects: Suspects) -> Measurements:
     scale = 1.0 if update.loss_scale is None else float(update.loss_scale)
     limit = limit_for(list(update.gradients.values()))
     gradients, tamed = _scan_stages(gate, suspects, scale, limit)
@@ -42,10 +42,10 @@ def examine(gate: Gate, update: Update, suspects: Suspects) -> Evidence:
         excused = False
     if not (excused or (sound_otherwise and gradients.finite)):
         dead = dead or gate.dead_weights()
-    return Evidence(loss, gradients, faults + dead, limit, tamed, excused, site=suspects.site)
+    return Measurements(loss, gradients, faults + dead, limit, tamed, excused, site=suspects.site)
 
 
-def carry_out(gate: Gate, update: Update, suspects: Suspects, evidence: Evidence) -> Ruling:
+def carry_out(gate: Gate, update: Update, suspects: Suspects, evidence: Measurements) -> Decision:
     """Runs the update if the policy allows. A bad result is undone, and added to the evidence."""
     ruling = gate.monitor.judge(evidence.reading())
     if ruling.verdict.apply:
@@ -63,7 +63,7 @@ def carry_out(gate: Gate, update: Update, suspects: Suspects, evidence: Evidence
     return ruling
 
 
-def _run(update: Update, ruling: Ruling) -> None:
+def _run(update: Update, ruling: Decision) -> None:
     gradients, verdict, factor = update.gradients, ruling.verdict, ruling.state.lr_scale
     if verdict.sanitize or verdict.scale != 1.0:
         gradients = repair(gradients, bool(verdict.sanitize), verdict.scale, update.loss_scale)

@@ -23,7 +23,7 @@ from nanguard.backends.tensorflow._variables import (
     key,
     names_of,
 )
-from nanguard.core.evidence import FATAL, Fault, Role, dead_weights, faults_in
+from nanguard.core.measurements import FATAL, Fault, Role, dead_weights, faults_in
 from nanguard.core.monitor import Case
 from nanguard.core.scan import measure, scan_arrays
 from nanguard.core.stats import ScanResult

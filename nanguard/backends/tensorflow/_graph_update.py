@@ -25,8 +25,8 @@ from nanguard.backends.tensorflow._update import (
 )
 from nanguard.backends.tensorflow._variables import is_inexact, name_of
 from nanguard.core import decision, journal
-from nanguard.core.decision import COLLAPSED_SCALE, Reading, State, Verdict
-from nanguard.core.evidence import FATAL, UNFIXABLE, Role
+from nanguard.core.decision import COLLAPSED_SCALE, DecisionInput, State, Verdict
+from nanguard.core.measurements import FATAL, UNFIXABLE, Role
 
 
 class Outcome(NamedTuple):
@@ -103,7 +103,7 @@ class _Step:
         bad = reading.nonfinite | reading.overflow
         return Outcome(saved, bad, verdict.apply, before.halted > 0.0)
 
-    def _read(self, figures: Figures, inbox: Inbox) -> tuple[Reading, tf.Tensor]:
+    def _read(self, figures: Figures, inbox: Inbox) -> tuple[DecisionInput, tf.Tensor]:
         """The reading, and the counts for each slot of the journal."""
         others = figures.probe_counts
         bad_gradient = tf.reduce_any(figures.gradient_counts > 0)
@@ -120,7 +120,7 @@ class _Step:
             others *= 1 - explained * mask({Role.CHECK})
         bad_other = tf.reduce_any(others > 0) | inbox.faulty
         fatal = tf.reduce_any(others * mask(FATAL) > 0) | inbox.fatal
-        reading = Reading(
+        reading = DecisionInput(
             figures.loss,
             inbox.has_loss | (self._suspects.loss is not None),
             tf.norm(figures.norms),
@@ -140,7 +140,7 @@ class _Step:
         return tf.scatter_nd([[row] for row in rows], counts, shape)
 
     def _apply(
-        self, dispatch: Callable[..., Any], state: State, reading: Reading, verdict: Verdict
+        self, dispatch: Callable[..., Any], state: State, reading: DecisionInput, verdict: Verdict
     ) -> Any:
         update, policy = self._update, self._policy
 
@@ -157,8 +157,8 @@ class _Step:
             return dispatch(run)
 
     def _verify(
-        self, copies: Sequence[tf.Tensor], reading: Reading, counts: tf.Tensor
-    ) -> tuple[Reading, tf.Tensor]:
+        self, copies: Sequence[tf.Tensor], reading: DecisionInput, counts: tf.Tensor
+    ) -> tuple[DecisionInput, tf.Tensor]:
         before = [each for each in copies if is_inexact(each)]
         after = [_copy(each) for each in self._results]
         ruined = tf.cond(

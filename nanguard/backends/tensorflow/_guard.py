@@ -17,11 +17,11 @@ from nanguard.backends.tensorflow._dispatch import Protection, protected
 from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._passes import current_pass, eager, in_reach
 from nanguard.backends.tensorflow._stash import Call
-from nanguard.core.import_hooks import when_imported
 from nanguard.core.incident import Incident
 from nanguard.core.monitor import Case
 from nanguard.core.policy import Policy
-from nanguard.diagnosis.replay import Habits
+from nanguard.guard.sandbox import StepInfo
+from nanguard.patching.import_hooks import when_imported
 
 Optimizer = TypeVar("Optimizer")
 Loss = TypeVar("Loss")
@@ -72,7 +72,7 @@ class Guard(BaseGuard):
         """Wraps a training step, outside any `tf.function`, so that it is explained by replay."""
         if not callable(step):
             raise TypeError(f"watch needs a function, not {type(step).__name__}")
-        habits = functools.cache(lambda: Habits(step))
+        habits = functools.cache(lambda: StepInfo(step))
 
         @functools.wraps(step, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:

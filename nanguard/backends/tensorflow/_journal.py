@@ -11,9 +11,9 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._internals import private_variable
 from nanguard.backends.tensorflow._variables import Store
 from nanguard.core import journal
-from nanguard.core.evidence import Role
 from nanguard.core.journal import ArrayOps, Journal, JournalReader, Layout
-from nanguard.core.monitor import Case, Monitor
+from nanguard.core.measurements import Role
+from nanguard.core.monitor import Case, Tracker
 from nanguard.core.ops import Ops
 from nanguard.core.sites import Site
 
@@ -45,7 +45,7 @@ class Inbox(NamedTuple):
 
 
 class GraphJournal:
-    def __init__(self, monitor: Monitor, gradients: Sequence[str], others: Sequence[Slot]) -> None:
+    def __init__(self, monitor: Tracker, gradients: Sequence[str], others: Sequence[Slot]) -> None:
         self.in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         known = list(dict.fromkeys(others))
         self._others = known + [_SPARE] * _SPARE_SLOTS

@@ -11,7 +11,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _reductions as reductions
 from nanguard.backends.tensorflow._update import LARGEST_RATE, Suspects, Update, total
 from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 
 RATE_NAME = "learning_rate"
 

@@ -17,10 +17,10 @@ from nanguard.backends.tensorflow import _recorder_internals as internals
 from nanguard.backends.tensorflow._recorder_eager import EagerLog
 from nanguard.backends.tensorflow._recorder_session import trace_session
 from nanguard.backends.tensorflow._recorder_stack import read_stack
-from nanguard.core.evidence import Role
-from nanguard.core.shield import Shield
+from nanguard.core.measurements import Role
 from nanguard.core.tree import leaves
 from nanguard.diagnosis.trace import Trace
+from nanguard.reporting.failures import WarnOnError
 
 __all__ = ["Recorder", "by_name", "trace_call", "trace_session"]
 
@@ -52,13 +52,13 @@ class Recorder:
     """
 
     def __init__(
-        self, variables: Iterable[Any] = (), shield: Shield | None = None, *, xla: bool = False
+        self, variables: Iterable[Any] = (), shield: WarnOnError | None = None, *, xla: bool = False
     ) -> None:
         self.trace = Trace("tensorflow")
         self.trace.inexact = "which ran without XLA" if xla else None
         self._xla = xla
         self._log = EagerLog(self.trace, variables)
-        self._shield = shield or Shield()
+        self._shield = shield or WarnOnError()
         self._undo = contextlib.ExitStack()
         self._thread: int | None = None
         self._paused = self._broken = False

@@ -17,7 +17,7 @@ from nanguard.backends.tensorflow._recorder_graph import (
     handles_lists,
 )
 from nanguard.backends.tensorflow._recorder_ops import holds_numbers
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace, Value
 
 _SWITCHES = frozenset({"Switch", "RefSwitch"})

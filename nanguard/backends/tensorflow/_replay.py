@@ -18,9 +18,9 @@ from nanguard.backends.tensorflow._passes import eager, new_eager_pass
 from nanguard.backends.tensorflow._stash import Call
 from nanguard.backends.tensorflow._update import Suspects, Update
 from nanguard.backends.tensorflow._variables import is_inexact
-from nanguard.core.evidence import Role
-from nanguard.diagnosis.replay import RandomState, ReplayEnd, rehearsal
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.sandbox import RandomState, ReplayEnd, replay_sandbox
 from nanguard.reporting.reporter import Batch
 
 LATER_STATE = "which saw variables that the step had already changed"
@@ -70,7 +70,7 @@ class Replay:
         function, args, kwargs = plan.call
         if isinstance(function, _internals.FUNCTION_CALL[0]):
             args, kwargs = as_traced(function, args, kwargs)
-        with rehearsal(plan.random), self._sandbox():
+        with replay_sandbox(plan.random), self._sandbox():
             for variable, value in plan.start:
                 variable.assign(value)
             named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)

@@ -16,7 +16,7 @@ from nanguard.backends.tensorflow._passes import Check, Pass, current_pass, note
 from nanguard.backends.tensorflow._reductions import values_of
 from nanguard.backends.tensorflow._update import Suspects, Update, take_suspects, total
 from nanguard.backends.tensorflow._variables import is_inexact
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 
 _HALTED = (
     "nanguard has stopped this run, and could not raise its own error because the update was "

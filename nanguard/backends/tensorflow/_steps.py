@@ -13,7 +13,7 @@ from nanguard.backends.tensorflow._passes import Buffer, Notes, eager
 from nanguard.backends.tensorflow._stash import Call
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.monitor import Case
-from nanguard.diagnosis.replay import Habits
+from nanguard.guard.sandbox import StepInfo
 
 # A replay also runs the passes of the updates that came before the bad one in the same call.
 _MOST_REPEATED = 8
@@ -29,7 +29,7 @@ local = _Local()
 class Step:
     """`habits` are those of a watched function; a compiled one's are read only if need be."""
 
-    def __init__(self, call: Call, habits: Habits | None = None) -> None:
+    def __init__(self, call: Call, habits: StepInfo | None = None) -> None:
         self.call = call
         self.watched = habits is not None
         self._habits = habits
@@ -40,7 +40,7 @@ class Step:
 
     @functools.cached_property
     def replayable(self) -> bool:
-        habits = self._habits or Habits(self.call.function)
+        habits = self._habits or StepInfo(self.call.function)
         return not habits.draws_data(self.call.args, self.call.kwargs)
 
     def run(self, function: Callable[..., Any]) -> Any:
@@ -124,7 +124,7 @@ class Step:
             gate,
             earlier,
             list(self._start.values()),
-            self._random or Habits(call.function).random_state(call.args, call.kwargs),
+            self._random or StepInfo(call.function).random_state(call.args, call.kwargs),
             replica=case.evidence.origin or 0,
             xla=any(notes.xla for notes in self._graphs),
             exact=updates == 1,

@@ -10,9 +10,9 @@ from nanguard.backends.tensorflow._gate import Gate
 from nanguard.backends.tensorflow._passes import Buffer, Pass
 from nanguard.backends.tensorflow._update import Update
 from nanguard.core import session
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
-from nanguard.core.shield import Shield
+from nanguard.reporting.failures import WarnOnError
 
 if TYPE_CHECKING:
     from nanguard.backends.tensorflow._recorder import Recorder
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 _PASSES = 16
 
 _wanted: weakref.WeakKeyDictionary[Gate, int] = weakref.WeakKeyDictionary()
-_shield = Shield()
+_shield = WarnOnError()
 
 
-def new_recorder(gates: Sequence[Gate], shield: Shield, xla: bool = False) -> Recorder:
+def new_recorder(gates: Sequence[Gate], shield: WarnOnError, xla: bool = False) -> Recorder:
     from nanguard.backends.tensorflow._recorder import Recorder
 
     return Recorder([each for gate in gates for each in gate.named_variables], shield, xla=xla)

@@ -15,8 +15,8 @@ from nanguard.backends.torch._parameters import Named
 from nanguard.backends.torch._snapshot import Pairs, Snapshot, copies_of
 from nanguard.backends.torch._tracing import tracer
 from nanguard.core.decision import NONFINITE, SPIKE, WARN
-from nanguard.core.evidence import Fault, Role
-from nanguard.core.monitor import Ruling
+from nanguard.core.measurements import Fault, Role
+from nanguard.core.monitor import Decision
 
 if TYPE_CHECKING:
     from nanguard.backends.torch._gate import Gate
@@ -33,7 +33,7 @@ class Attempt:
     _bad_points: tuple[object, ...] = ()
     _abandoned = _only_closure = False
     measurement: Measurement
-    ruling: Ruling
+    ruling: Decision
 
     def __init__(self, gate: Gate, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer

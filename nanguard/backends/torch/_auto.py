@@ -14,11 +14,11 @@ from nanguard.backends.torch import _internals
 from nanguard.backends.torch._gate import gate_of, guarded_step
 from nanguard.backends.torch._guard import Guard
 from nanguard.backends.torch._parameters import unwrapped
-from nanguard.core.monitor import Monitor
+from nanguard.core.monitor import Tracker
 
 # By id, since a module may define `==`. Nothing else leads from an optimizer to its model.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_retired: list[Monitor] = []  # of optimizers that are gone
+_retired: list[Tracker] = []  # of optimizers that are gone
 
 
 @functools.cache

@@ -13,16 +13,16 @@ from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._parameters import Named, holds_data, local, plain_name
 from nanguard.backends.torch._tracing import tracer
-from nanguard.core.evidence import Fault, Role, faults_in
-from nanguard.core.shield import Shield
+from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.stats import ScanResult
+from nanguard.reporting.failures import WarnOnError
 
 # Masks and tables larger than this are copied again only when their version has changed.
 _LARGE = 1 << 16
 
 _by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
 _awaiting_forward: set[int] = set()  # keys of `_by_model`
-_shield = Shield()
+_shield = WarnOnError()
 
 
 class _Kept(NamedTuple):

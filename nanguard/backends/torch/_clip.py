@@ -13,10 +13,10 @@ from nanguard.backends.torch._deferred_scan import collect, scan_later
 from nanguard.backends.torch._parameters import local
 from nanguard.backends.torch._ranks import ranks_sharing
 from nanguard.backends.torch._tracing import tracer
-from nanguard.core.clipping import check_max_norm
+from nanguard.core.rules import check_max_norm
 from nanguard.core.stats import ScanResult
 from nanguard.core.tree import flatten
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 
 # Down to here, a factor keeps its full precision in the float32 that kernels multiply by.
 _SMALLEST_FACTOR = 1e-30

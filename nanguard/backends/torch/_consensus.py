@@ -10,7 +10,7 @@ from nanguard.backends.torch import _ranks
 from nanguard.backends.torch._deferred_scan import collect
 from nanguard.backends.torch._gauge import Measurement
 from nanguard.backends.torch._ranks import Ranks
-from nanguard.core.evidence import Fault, Role
+from nanguard.core.measurements import Fault, Role
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels.figures import combine
 

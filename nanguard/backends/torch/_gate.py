@@ -18,7 +18,7 @@ from nanguard.backends.torch._parameters import Parameters
 from nanguard.backends.torch._ranks import Ranks
 from nanguard.backends.torch._snapshot import Snapshot
 from nanguard.backends.torch._tracing import tracer
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 
 if TYPE_CHECKING:
     from nanguard.backends.torch._guard import Guard

@@ -19,7 +19,7 @@ from nanguard.backends.torch._parameters import Named, Parameters
 from nanguard.backends.torch._settings import read_settings
 from nanguard.backends.torch._snapshot import state_tensors
 from nanguard.core.decision import COLLAPSED_SCALE, FLOAT32_LIMIT, FLOAT64_LIMIT
-from nanguard.core.evidence import Evidence, Fault, Role, dead_weights, scalar_faults
+from nanguard.core.measurements import Fault, Measurements, Role, dead_weights, scalar_faults
 from nanguard.core.stats import ScanResult, Stats
 
 _WIDE = frozenset({torch.float64, torch.complex128})
@@ -29,7 +29,7 @@ _MARGIN = 1e-3  # An update is safe while its size stays this far below the limi
 
 @dataclass(slots=True)
 class Measurement:
-    evidence: Evidence
+    evidence: Measurements
     passes: list[Pass]
     norm_now: float  # of the gradients as the optimizer would get them
     doubtful: bool  # sound gradients do not prove this update safe
@@ -114,7 +114,7 @@ class Gauge:
         ]
         clipped = bool(clippings) and worst.norm > limit >= now.norm
         return Measurement(
-            Evidence(_loss(stated, losses[kept]), worst, faults, limit, clipped),
+            Measurements(_loss(stated, losses[kept]), worst, faults, limit, clipped),
             passes[kept],
             now.norm,
             doubtful or narrow or _is_huge(rate, now.norm, limit),
@@ -163,7 +163,7 @@ def _plainly_sound(
     for loss in losses:
         if type(loss) is not float or not math.isfinite(loss):
             return None
-    return Measurement(Evidence(losses[-1], delivered, (), limit), [only], now.norm, False)
+    return Measurement(Measurements(losses[-1], delivered, (), limit), [only], now.norm, False)
 
 
 def allow_for_scaler(measurement: Measurement) -> None:

@@ -28,8 +28,8 @@ from nanguard.core.incident import Diagnosis, Incident, NonFiniteError
 from nanguard.core.monitor import Case
 from nanguard.core.policy import Policy
 from nanguard.diagnosis.investigator import Replay
-from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.sandbox import replaying
 
 Optimizer = TypeVar("Optimizer")
 Loss = TypeVar("Loss")

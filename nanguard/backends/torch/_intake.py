@@ -16,7 +16,7 @@ from nanguard.backends.torch._deferred_scan import scan_later
 from nanguard.backends.torch._parameters import Parameters, holds_data, local
 from nanguard.backends.torch._ranks import Ranks, find_ranks, in_process_group
 from nanguard.backends.torch._tracing import tracer
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 
 Scalar = Any  # a float, or a tensor of one element that has yet to leave its device
 Scan = Any  # what `scan_later` gives

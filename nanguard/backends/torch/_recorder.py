@@ -14,11 +14,11 @@ from nanguard.backends.torch import _recorder_internals as internals
 from nanguard.backends.torch._recorder_call import tensors_in
 from nanguard.backends.torch._recorder_place import Names
 from nanguard.backends.torch._recorder_tape import Tape
-from nanguard.core.evidence import Role
-from nanguard.core.shield import Shield
+from nanguard.core.measurements import Role
 from nanguard.core.tree import arrays, leaves
-from nanguard.diagnosis.scope import Scope
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.reachable import ReachableNames
+from nanguard.reporting.failures import WarnOnError
 
 _PART = "the tracer"
 # Between two updates a script may prepare its data or evaluate for hours. The trace then starts
@@ -34,9 +34,9 @@ class Recorder:
     """
 
     def __init__(
-        self, modules: Iterable[torch.nn.Module] = (), shield: Shield | None = None
+        self, modules: Iterable[torch.nn.Module] = (), shield: WarnOnError | None = None
     ) -> None:
-        self._shield = shield or Shield()
+        self._shield = shield or WarnOnError()
         self._names = Names(modules)
         self._tape = Tape(self._names)
         self._interceptor = internals.Interceptor(self._intercept)
@@ -174,7 +174,13 @@ def _caller() -> FrameType | None:
 
 
 def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    within_reach = [fn, getattr(fn, "__self__", None), *args, *kwargs.values(), *Scope(fn).values()]
+    within_reach = [
+        fn,
+        getattr(fn, "__self__", None),
+        *args,
+        *kwargs.values(),
+        *ReachableNames(fn).values(),
+    ]
     recorder = Recorder(each for each in within_reach if isinstance(each, torch.nn.Module))
     recorder.inputs(args, kwargs)
     with recorder:

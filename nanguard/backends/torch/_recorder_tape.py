@@ -18,7 +18,7 @@ from nanguard.backends.torch._recorder_operands import Operands
 from nanguard.backends.torch._recorder_ops import DRAWN, Effect, Spec, axes_of, spec_of
 from nanguard.backends.torch._recorder_place import Locator, Names, Place, follows_gradients
 from nanguard.backends.torch._recorder_stack import in_optimizer, read_stack
-from nanguard.core.evidence import Role
+from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Record, Trace, Value

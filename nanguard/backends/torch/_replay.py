@@ -17,12 +17,12 @@ from nanguard.backends.torch._parameters import Parameters
 from nanguard.backends.torch._scene import Scene
 from nanguard.backends.torch._snapshot import Pairs, load
 from nanguard.backends.torch._tracing import new_recorder, tracer
-from nanguard.core.evidence import Role
-from nanguard.core.losses import find_loss
-from nanguard.core.shield import Shield
-from nanguard.diagnosis.replay import Habits, ReplayEnd, rehearsal
-from nanguard.diagnosis.scope import Scope
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.losses import find_loss
+from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.sandbox import ReplayEnd, StepInfo, replay_sandbox
+from nanguard.reporting.failures import WarnOnError
 
 _AFTER_UPDATES = "which came after the step's other updates"
 
@@ -42,8 +42,10 @@ class Routine:
         """`owner` is the `self` of a method that was decorated in its class."""
         self.owner = owner
         step = step if owner is None else types.MethodType(step, owner)
-        self.habits = Habits(step)
-        self.generators = [each for each in Scope(step).values() if type(each) is torch.Generator]
+        self.habits = StepInfo(step)
+        self.generators = [
+            each for each in ReachableNames(step).values() if type(each) is torch.Generator
+        ]
         # If the step names no generator of Python's or NumPy's, one empty state serves all calls.
         state = self.habits.random_state((), {})
         self.fixed_state = None if state.generators else state
@@ -106,7 +108,7 @@ class Call:
                 generator.set_state(state)
             for kind, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
-            with rehearsal(self._other_state), torch.enable_grad():
+            with replay_sandbox(self._other_state), torch.enable_grad():
                 result = self._step(*args, **kwargs)
                 if self.leaves_backward and (loss := open_loss(result)) is not None:
                     loss.sum().backward()
@@ -133,7 +135,7 @@ def reach_update(closure: Callable[[], Any] | None) -> Any:
 
 
 def replay(
-    calls: Sequence[Call], update: int, parameters: Parameters, stage: Pairs, shield: Shield
+    calls: Sequence[Call], update: int, parameters: Parameters, stage: Pairs, shield: WarnOnError
 ) -> Trace | None:
     """Traces `calls`, as far as the last one's update number `update`.
 

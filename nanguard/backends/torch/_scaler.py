@@ -8,7 +8,7 @@ from typing import Any
 
 from nanguard.backends.torch import _intake, _internals
 from nanguard.backends.torch._gate import gate_of
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 
 _MOST_LOSSES = 16
 _wrapped: set[type] = set()

@@ -10,7 +10,7 @@ import torch
 
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._parameters import Named, Parameters, holds_floats, local
-from nanguard.core.evidence import Fault, Role, faults_in
+from nanguard.core.measurements import Fault, Role, faults_in
 
 Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]  # live tensors, and values for them
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.core.shield import Shield
-from nanguard.diagnosis.replay import replaying
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.sandbox import replaying
+from nanguard.reporting.failures import WarnOnError
 
 if TYPE_CHECKING:
     from nanguard.backends.torch._recorder import Recorder
@@ -22,7 +22,7 @@ _NOTHING = contextlib.nullcontext()
 _IDLE_CALLS = 2000  # more than a frozen teacher makes within one step
 
 
-def new_recorder(models: Iterable[torch.nn.Module], shield: Shield) -> Recorder | None:
+def new_recorder(models: Iterable[torch.nn.Module], shield: WarnOnError) -> Recorder | None:
     with shield("the tracer"):
         from nanguard.backends.torch._recorder import Recorder
 

@@ -15,20 +15,20 @@ from typing import Any
 import keras
 from keras.src.saving import saving_lib
 
-from nanguard.core.evidence import Fault, Role, dead_weights, faults_in
 from nanguard.core.incident import printable
+from nanguard.core.measurements import Fault, Role, dead_weights, faults_in
 from nanguard.core.scan import scan
-from nanguard.core.shield import Shield
 from nanguard.core.stats import ScanResult
 from nanguard.integrations._hooks import hook
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 from nanguard.integrations.keras._variables import by_name
+from nanguard.reporting.failures import WarnOnError
 
 VERSION = 1
 _KEY = "nanguard.json"
 
-_shield = Shield()
+_shield = WarnOnError()
 
 
 def install() -> None:

@@ -15,9 +15,9 @@ from nanguard.backends.torch._buffers import Buffers
 from nanguard.backends.torch._gate import Gate, gate_of
 from nanguard.backends.torch._guard import Guard
 from nanguard.core.decision import COLLAPSED_SCALE
-from nanguard.core.evidence import Evidence
+from nanguard.core.measurements import Measurements
 from nanguard.core.scan import scan
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 from nanguard.integrations._hooks import overridden
 from nanguard.integrations.keras._link import rebuilt_train_function
 from nanguard.integrations.keras._metrics import Tallies, withheld_steps
@@ -130,7 +130,7 @@ class _Junction:
         return can_fall and not scan(list(grads)).finite and math.isfinite(self._loss.sum())
 
     def _excuse(self) -> None:
-        gate, evidence = self._gate(), Evidence(excused=True)
+        gate, evidence = self._gate(), Measurements(excused=True)
         self._guard._observed.take(gate)
         self._guard._conclude(gate.monitor, evidence, gate.monitor.judge(evidence.reading()))
 

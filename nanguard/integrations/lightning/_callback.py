@@ -14,7 +14,7 @@ import fsspec
 from nanguard.backends.torch._guard import Guard
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 from nanguard.integrations._escort import Escort
 from nanguard.integrations._hooks import hook
 from nanguard.integrations.lightning import _packages, _step

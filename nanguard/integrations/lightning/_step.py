@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from nanguard.backends.torch._guard import Guard
-from nanguard.diagnosis.replay import replaying
+from nanguard.guard.sandbox import replaying
 from nanguard.integrations._hooks import overridden
 from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
 

@@ -1,0 +1,1 @@
+"""Traces a step, by running a rewritten copy of the user's functions."""

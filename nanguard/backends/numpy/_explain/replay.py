@@ -1,0 +1,61 @@
+"""Runs a bad step again under the recorder, and leaves no mark on the run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nanguard.backends.numpy._explain.hook import traced
+from nanguard.backends.numpy._explain.recorder import NumpyRecorder
+from nanguard.backends.numpy._protect.gate import NumpyGate
+from nanguard.backends.numpy._protect.snapshot import Snapshot
+from nanguard.diagnosis.trace import Trace
+from nanguard.guard.interfaces import Replayable
+from nanguard.guard.losses import find_loss
+from nanguard.guard.sandbox import StepInfo, replay_sandbox
+from nanguard.guard.step import StepCall
+from nanguard.guard.supervisor import Supervisor
+from nanguard.reporting.reporter import Batch
+
+
+class NumpyReplay(Replayable):
+    """Made before the step runs, while the random state is still that of its start."""
+
+    def __init__(
+        self, call: StepCall, info: StepInfo, gates: Sequence[NumpyGate], supervisor: Supervisor
+    ) -> None:
+        self.recorder: NumpyRecorder | None = None  # if the step runs traced
+        self._function, self._args, self._kwargs = call.function, call.args, call.kwargs
+        self._gates = gates
+        self._warn_on_error = supervisor.warn_on_error
+        self._loss_came_before = bool(supervisor.observed)
+        self._draws_data = info.draws_data(call.args, call.kwargs)
+        self._random_state = info.random_state(call.args, call.kwargs)
+
+    def batch(self) -> Batch:
+        return self._args, self._kwargs
+
+    def recorded(self) -> Trace | None:
+        return self.recorder.result() if self.recorder and self._on_host() else None
+
+    def can_replay(self) -> bool:
+        return not self._draws_data and self._on_host()
+
+    def replay(self) -> Trace | None:
+        params = [gate.params for gate in self._gates]
+        now = Snapshot(params)
+        try:
+            for gate in self._gates:
+                gate.undo()
+            recorder = NumpyRecorder(params, self._warn_on_error, undo=True)
+            with replay_sandbox(self._random_state), recorder:
+                result = traced(self._function)(*self._args, **self._kwargs)
+                recorder.conclude(find_loss(result), params)
+        finally:
+            now.restore()
+        if self._loss_came_before:
+            recorder.trace.inexact = "which does not include the loss, computed outside the step"
+        return recorder.result()
+
+    def _on_host(self) -> bool:
+        """The recorder cannot see a device's work, and would take what it sends back for input."""
+        return all(gate.on_host for gate in self._gates)

@@ -1,0 +1,1 @@
+"""Traces the launches of OpenCL kernels, under `nanguard run --trace`."""

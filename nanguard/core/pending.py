@@ -1,0 +1,29 @@
+"""An incident that has been decided, but not yet explained or reported."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nanguard.core.measurements import Measurements
+from nanguard.core.policy import Policy
+from nanguard.core.trend import Divergence, Point
+
+
+@dataclass(eq=False)
+class PendingIncident:
+    run: str  # the id of its optimizer's run
+    step: int
+    kind: str
+    action: str
+    measurements: Measurements
+    policy: Policy
+    streak: int
+    recent_bad: int
+    bad_steps: int
+    rollbacks_left: int
+    divergence: Divergence | None
+    growth: dict[str, list[float]]
+    usual: Point  # the recent means, against which a spike stands out
+    # After a rollback:
+    restored_step: int | None = None
+    lr_scale: float = 1.0

@@ -1,0 +1,91 @@
+"""What an adapter implements for the life of a step. See also `Recorder` and `Arrays`."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+from nanguard.core.decision import Decision
+from nanguard.core.incident import Diagnosis
+from nanguard.core.measurements import Fault, Measurements
+from nanguard.diagnosis.trace import Trace
+from nanguard.reporting.reporter import Batch
+
+
+class Restorable(Protocol):
+    """One optimizer's weights and state. Its tracker holds it weakly, and keeps its snapshots."""
+
+    def restore(self, snapshot: object, /) -> None:
+        """Rolls back to a snapshot that was given to `Tracker.snapshot_if_due`."""
+
+
+class Gate(ABC):
+    """One attempted update in an eager framework. `Tracker` calls these, in this order.
+
+    On several ranks, what `measure`, `dead_weights` and `result_faults` return must lead all ranks
+    to the same decision.
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def measure(self, verify_weights: bool) -> Measurements:
+        """Measures loss, gradients and settings. With `verify_weights`, it adds dead weights."""
+
+    @abstractmethod
+    def dead_weights(self) -> Sequence[Fault]:
+        """The weights that were non-finite before the step. Asked when the step is bad."""
+
+    def on_incident(self, measurements: Measurements, decision: Decision) -> None:  # noqa: B027
+        """The last look at a bad step or a spike, before anything is mended."""
+
+    @abstractmethod
+    def sanitize(self, limit: float) -> None:
+        """Zeroes the gradient elements beyond `rules.sanitize_bound`, and restores bad buffers."""
+
+    @abstractmethod
+    def scale_gradients(self, factor: float) -> None:
+        """Multiplies all gradients, to clip a spike."""
+
+    @abstractmethod
+    def prepare_undo(self) -> None:
+        """Copies what the update will write. Called only where the measurements are `doubtful`."""
+
+    @abstractmethod
+    def result_faults(self) -> Sequence[Fault]:
+        """What the update has made non-finite since `prepare_undo`."""
+
+    @abstractmethod
+    def undo(self) -> None:
+        """Removes the marks of a withheld step: buffers, and the update itself if it has run."""
+
+
+class Replayable:
+    """What an adapter can show of a bad step. By default, that is nothing."""
+
+    def batch(self) -> Batch | None:
+        return None
+
+    def recorded(self) -> Trace | None:
+        """The step's trace, if it ran traced."""
+        return None
+
+    def can_replay(self) -> bool:
+        return False
+
+    def replay(self) -> Trace | None:
+        """Runs the step again under a recorder, and leaves no mark on the run."""
+        return None
+
+    def explaining(self) -> contextlib.AbstractContextManager[object]:
+        """Entered around the diagnosis, also on the ranks that do not make it."""
+        return contextlib.nullcontext()
+
+    def complete(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Adds what only the adapter knows."""
+        return diagnosis
+
+    def before_stop(self) -> None:
+        """Called between reporting a stop and raising it."""

@@ -1,0 +1,1 @@
+"""Puts functions around those of other libraries, and takes them off again."""
