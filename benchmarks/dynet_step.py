@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator
 import dynet_config
 import numpy as np
 
+import nanguard
 from benchmarks.timing import Row, medians
 
 dynet_config.set(mem=1024, random_seed=1)
 
 import dynet as dy  # noqa: E402
 
-from nanguard.backends.dynet import Guard, _auto  # noqa: E402
-from nanguard.backends.dynet._lines import lines  # noqa: E402
-from nanguard.core import session  # noqa: E402
-from nanguard.core.policy import Policy  # noqa: E402
+from nanguard.backends.dynet import Guard  # noqa: E402
+from nanguard.backends.dynet._explain.lines import lines  # noqa: E402
 
 WORDS, WIDTH, HIDDEN, TAGS, LENGTH = 50_000, 100, 100, 45, 25
 # Lines are followed in some steps and weights verified in others: a sample must hold all kinds.
@@ -55,7 +54,7 @@ def tagger(guard: Guard | None = None, watch: bool = False) -> Callable[[], None
         for _ in range(STEPS_PER_SAMPLE):
             train(next(sentences))
         renew_cg()
-        lines.pause()  # or the next contender would be followed too
+        lines.cancel()  # or the next contender would be followed too
 
     return steps
 
@@ -66,11 +65,13 @@ def run() -> Iterator[Row]:
         "guarded": tagger(Guard()),
         "guarded and watched": tagger(Guard(), watch=True),
     }
-    session.activate(session.Session(Policy()))
-    _auto.install()
+    nanguard.install()
     contenders["under nanguard run"] = tagger()
-    lines.pause()
-    seconds = medians(contenders, min_rounds=15, warmup=1)
+    lines.cancel()
+    try:
+        seconds = medians(contenders, min_rounds=15, warmup=1)
+    finally:
+        nanguard.uninstall()
     plain = seconds.pop("unguarded") / STEPS_PER_SAMPLE
     for name, taken in seconds.items():
         work = f"DyNet BiLSTM tagger step, {name}"

@@ -2,7 +2,7 @@
 
 import dynet_config
 import numpy as np
-from harness import FEATURES, Run
+from harness import FEATURES, Probe, Run
 
 if dynet_config.get() is None:
     dynet_config.set(mem=64, random_seed=1)
@@ -58,5 +58,33 @@ class DyNetRun(Run):
         self.w.set_value(np.reshape(w, (1, FEATURES)))
 
 
+class DyNetProbe(Probe):
+    Guard = Guard
+    has_loss_scale = False
+
+    def __init__(self, guard, *, max_norm=None, adam_epsilon=None):
+        self.guard, self.max_norm, self.model = guard, max_norm, dy.ParameterCollection()
+        self.w = self.model.add_parameters(3, init=0.0, name="w")
+        if adam_epsilon is None:
+            trainer = dy.SimpleSGDTrainer(self.model, 1.0)
+        else:
+            trainer = dy.AdamTrainer(self.model, 1.0, eps=adam_epsilon)
+        trainer.set_clip_threshold(0)
+        self.trainer = guard.protect(trainer, self.model)
+
+    def step(self, gradient, observe=()):
+        dy.renew_cg()
+        self.w.zero()
+        # `scale_gradient` leaves the loss at 0, whatever the gradient.
+        dy.esum([dy.scale_gradient(self.w[at], g) for at, g in enumerate(gradient)]).backward()
+        for loss in observe:
+            self.guard.observe(loss)
+        if self.max_norm:
+            clip_by_global_norm(self.model, self.max_norm)
+        self.trainer.update()
+        return self.w.as_array()
+
+
 RUNS = {"dynet": DyNetRun}
+PROBES = {"dynet": DyNetProbe}
 clip = clip_by_global_norm

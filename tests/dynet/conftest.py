@@ -8,9 +8,9 @@ if dynet_config.get() is None:
 
 import dynet as dy
 
-from nanguard.backends.dynet import _parameters
+from nanguard.backends.dynet._explain.lines import lines
 from nanguard.backends.dynet._internals import graph
-from nanguard.backends.dynet._lines import lines
+from nanguard.backends.dynet._protect import parameters
 
 
 @pytest.fixture(autouse=True)
@@ -23,13 +23,13 @@ def fresh_graph():
     sys.settrace(None)
     lines.__init__()
     yield
-    lines.pause()
+    lines.cancel()
     sys.settrace(other)
 
 
 @pytest.fixture(params=["in place", "portable"])
 def route(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(_parameters, "in_place", lambda: False)
+        monkeypatch.setattr(parameters, "in_place", lambda: False)
         monkeypatch.setattr(graph, "readable", lambda: False)
     return request.param

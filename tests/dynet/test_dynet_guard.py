@@ -10,6 +10,7 @@ import pytest
 import nanguard
 from nanguard.backends.dynet import Guard, Policy, clip_by_global_norm
 from nanguard.backends.dynet._internals import library
+from nanguard.guard.base import supervisor_of
 
 TRAINERS = [
     "SimpleSGDTrainer",
@@ -315,4 +316,4 @@ def test_the_guard_does_not_keep_a_trainer_alive():
     del run
     gc.collect()
     assert trainer() is None
-    assert not guard._gates
+    assert not supervisor_of(guard)._protected

@@ -4,12 +4,14 @@ import dynet as dy
 import numpy as np
 import pytest
 
-from nanguard.backends.dynet import Guard, _operations, _parameters
+from nanguard.backends.dynet import Guard
+from nanguard.backends.dynet._explain import operations
 from nanguard.backends.dynet._internals import graph, library, storage
+from nanguard.backends.dynet._protect import parameters
 
 
 def test_the_self_tests_pass_on_this_build():
-    assert _parameters.in_place()
+    assert parameters.in_place()
     assert graph.readable()
     assert callable(graph.pool_cleaner())
 
@@ -35,7 +37,7 @@ def test_the_self_test_draws_no_random_numbers_and_makes_no_nodes():
 def test_another_layout_means_one_warning_and_the_portable_route(monkeypatch, messages):
     monkeypatch.setattr(storage, "_VALUES_CANDIDATES", (0, 8, 16, 24, 64))
     monkeypatch.setattr(storage, "layout", storage.layout.__wrapped__)
-    _parameters.in_place.cache_clear()
+    parameters.in_place.cache_clear()
     try:
         guard, model = Guard(), dy.ParameterCollection()
         w = model.add_parameters(2, init=1.0)
@@ -43,7 +45,7 @@ def test_another_layout_means_one_warning_and_the_portable_route(monkeypatch, me
         dy.sum_elems(dy.sqrt(w * 0)).backward()
         trainer.update()
     finally:
-        _parameters.in_place.cache_clear()
+        parameters.in_place.cache_clear()
     assert sum("public API" in each for each in messages()) == 1
     assert guard.skipped
     assert not w.grad_as_array().any()
@@ -78,5 +80,5 @@ def test_the_loss_is_read_where_autobatching_has_not_handed_it_out():
 
 
 def test_every_kind_of_node_in_the_table_exists():
-    kinds = {*_operations._TABLE, *_operations.PARAMETERS, *_operations.INPUTS}
+    kinds = {*operations._TABLE, *operations.PARAMETERS, *operations.INPUTS}
     assert [each for each in kinds if not library.exports(f"_ZTVN5dynet{len(each)}{each}E")] == []

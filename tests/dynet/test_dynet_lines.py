@@ -1,5 +1,7 @@
 """Source lines, for graphs that were followed and for those that were not."""
 
+import contextlib
+import gc
 import sys
 
 import dynet as dy
@@ -8,7 +10,7 @@ import pytest
 
 import nanguard
 from nanguard.backends.dynet import Guard, Policy
-from nanguard.backends.dynet._lines import lines
+from nanguard.backends.dynet._explain.lines import lines
 
 
 class Run:
@@ -55,18 +57,60 @@ def test_a_branch_that_was_never_seen_gets_no_line_rather_than_a_wrong_one():
     assert (found.cause, found.op, found.line) == ("domain", "log", None)
 
 
-def test_a_bare_loop_is_followed_only_for_a_while_after_an_incident():
+@pytest.mark.parametrize("options", [{}, {"policy": Policy(action="raise")}])
+def test_the_first_incident_of_a_bare_loop_has_its_line_and_leaves_nothing_traced(options):
+    run = Run(**options)
+    for value in (1, -1, 1):
+        with contextlib.suppress(nanguard.NonFiniteError):
+            run.step([value], [1])
+        assert (sys.gettrace(), sys._getframe().f_trace) == (None, None)
+    (source,) = run.sources()
+    assert source.endswith("in first]")
+
+
+def test_a_guard_that_is_gone_follows_no_graph():
+    Run().step([1], [1])
+    gc.collect()
+    dy.renew_cg()
+    assert sys.gettrace() is None
+
+
+def test_a_debugger_that_starts_inside_a_step_keeps_its_trace_function():
+    called = []
+
+    def debugger(frame, event, argument):
+        called.append(frame.f_code.co_name)
+
     run = Run()
-    run.step([1], [1])
-    assert sys.gettrace() is None
+    dy.renew_cg()
+    assert sys.gettrace() is not None
+    sys.settrace(debugger)
     run.step([-1], [1])
-    run.step([-1], [1])
-    first, second = run.sources()
+    run.sources()
+    still = sys.gettrace()
+    sys.settrace(None)
+    assert still is debugger
+    assert "sources" in called
+    assert sys._getframe().f_trace is None
+
+
+def test_a_loop_that_reverts_its_graph_never_gets_the_line_of_a_reverted_node():
+    run = Run()
+    dy.renew_cg()
+    start = run.w * 1.0
+    dy.esum([dy.tanh(start) for _ in range(9)]).backward()
+    run.trainer.update()
+    for step in range(5):
+        dy.cg_checkpoint()
+        loss = start
+        for _ in range(step):
+            loss = dy.abs(loss)
+        dy.log(loss * (1 if 0 < step < 4 else -1)).backward()
+        run.trainer.update()
+        dy.cg_revert()
+    first, last = run.sources()
     assert first is None
-    assert second.endswith("in first]")
-    for _ in range(60):
-        run.step([1], [1])
-    assert sys.gettrace() is None
+    assert last.startswith("dy.log(loss")
 
 
 @pytest.mark.parametrize("policy", [None, Policy(replay=False)])

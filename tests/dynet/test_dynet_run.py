@@ -104,7 +104,7 @@ STYLES = """
         model, w, trainer = fresh(SimpleSGDTrainer)
         trainer.update()
         gc.collect()
-    assert len(trainer._nanguard_guard._monitors) <= 2
+    assert len(trainer.nanguard_supervisor.trackers) <= 2
 """
 
 

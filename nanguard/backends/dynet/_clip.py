@@ -8,7 +8,7 @@ from typing import Any
 import _dynet
 import numpy as np
 
-from nanguard.backends.dynet import _parameters
+from nanguard.backends.dynet._protect.parameters import access, handles_of
 from nanguard.core.rules import clip_factor
 from nanguard.core.scan import scan_arrays
 
@@ -26,7 +26,7 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
     the finite elements: NaN and Inf stay where they are, for the guard to find.
     """
     if isinstance(grads, _dynet.ParameterCollection):
-        return grads, _clip_in_place(_parameters.handles_of(grads), max_norm)
+        return grads, _clip_in_place(handles_of(grads), max_norm)
     if isinstance(grads, Mapping):
         clipped, norm = clip_by_global_norm(list(grads.values()), max_norm)
         return dict(zip(grads, clipped, strict=True)), norm
@@ -45,8 +45,8 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
 
 
 def _clip_in_place(handles: list[Any], max_norm: float) -> float:
-    distinct = dict(zip(_parameters.access(handles).keys, handles, strict=True))
-    parameters = _parameters.access(list(distinct.values()))
+    distinct = dict(zip(access(handles).keys, handles, strict=True))
+    parameters = access(list(distinct.values()))
     before = parameters.scan_gradients()
     factor = clip_factor(before, max_norm)
     if factor < 1.0:

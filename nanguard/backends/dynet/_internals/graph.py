@@ -123,6 +123,16 @@ def root_value() -> float | None:
     return struct.unpack_from("f", MEMORY, data)[0] if is_scalar else None
 
 
+def last_value() -> float | None:
+    """The last node that was evaluated, if it is a number: a loss that the script only read."""
+    count = evaluated_count() if readable() else 0
+    if not count:
+        return None
+    tensor = _value_tensor(count - 1)
+    is_scalar = tensor.dim.batch * math.prod(tensor.dim.sizes[: tensor.dim.rank]) == 1
+    return struct.unpack_from("f", MEMORY, tensor.data)[0] if is_scalar and tensor.data else None
+
+
 def _engine() -> _Engine:
     return _Engine(*_ENGINE_FIELDS.unpack_from(MEMORY, _words[_ENGINE]))
 
@@ -255,10 +265,10 @@ def on_renewal(action: Callable[[], None]) -> None:
     The graph keeps its inputs alive in a list, which it drops there.
     """
     (inputs,) = (each for each in gc.get_referents(_dynet.cg()) if type(each) is list)
-    inputs.append(_Farewell(action))
+    inputs.append(_OnDelete(action))
 
 
-class _Farewell:
+class _OnDelete:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 

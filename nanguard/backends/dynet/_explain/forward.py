@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from nanguard.backends.dynet import _operations
+from nanguard.backends.dynet._explain import operations
+from nanguard.backends.dynet._explain.tables import ParameterNames
 from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._internals.graph import Node
 from nanguard.core.sites import Site
@@ -32,7 +32,7 @@ class Forward:
         trace: Trace,
         nodes: Sequence[Node],
         sites: Sequence[Site | None],
-        names: Mapping[Any, str],
+        names: ParameterNames,
     ) -> None:
         self.trace, self.nodes = trace, nodes
         self.values: dict[int, Value] = {}
@@ -45,7 +45,7 @@ class Forward:
         sums = self._running_sums(wanted)
         for index in wanted:
             node = self.nodes[index]
-            if node.kind in _operations.PARAMETERS or node.kind in _operations.INPUTS:
+            if node.kind in operations.PARAMETERS or node.kind in operations.INPUTS:
                 self.values[index] = self._leaf(index)
                 continue
             record = self._sum(index, sums[index]) if index in sums else self._operation(index)
@@ -60,10 +60,9 @@ class Forward:
 
     def _leaf(self, index: int) -> Value:
         node, array = self.nodes[index], self.array(index)
-        if node.kind in _operations.INPUTS:
+        if node.kind in operations.INPUTS:
             return self.trace.leaf(array, "constant" if _is_a_mask(array) else "input")
-        name = next((self._names[each] for each in node.storages if each in self._names), "")
-        return self.trace.leaf(array, "parameter", name)
+        return self.trace.leaf(array, "parameter", self._names.of_node(node.storages, array))
 
     def _sum(self, index: int, terms: list[int]) -> Record:
         inputs, operands = [self.values[t] for t in terms], [self.array(t) for t in terms]
@@ -74,7 +73,7 @@ class Forward:
 
     def _operation(self, index: int) -> Record:
         node, output = self.nodes[index], self.array(index)
-        op, name = _operations.describe(node.kind)
+        op, name = operations.describe(node.kind)
         args = list(node.args)
         if node.kind == "CwiseSum" and self._is_subtraction(index):
             op, name, args[1] = "sub", "subtract", self.nodes[args[1]].args[0]
@@ -82,7 +81,7 @@ class Forward:
             name += "_batches" if node.batch < self.nodes[args[0]].batch else "_dim"
         inputs, operands = [self.values[each] for each in args], [self.array(each) for each in args]
         clean_operands = all(value.marks is None for value in inputs)
-        if node.kind in _operations.WITH_A_NUMBER and not np.isfinite(output).all():
+        if node.kind in operations.WITH_A_NUMBER and not np.isfinite(output).all():
             op, name = self._add_number(index, op, name, inputs, operands)
         record = self.trace.record(
             op,
@@ -97,7 +96,7 @@ class Forward:
             record.remap = self._remap(index)
         if not record.finite and clean_operands and args:
             nan = record.outputs[0].stats.nan > 0
-            record.finding = _operations.find_fault(node.kind, name, operands, nan)
+            record.finding = operations.find_fault(node.kind, name, operands, nan)
         return record
 
     def _is_subtraction(self, index: int) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from nanguard.backends.dynet._internals import library, storage
 from nanguard.core.scan import scan_arrays
 from nanguard.core.stats import ScanResult
+from nanguard.reporting.console import say
 
 Weights = dict[str, tuple[np.ndarray, float]]  # with the weight decay that they had undergone
 
@@ -55,6 +55,18 @@ class Parameters(ABC):
 
     def scan_weights(self) -> ScanResult:
         return scan_arrays(self.names, self.values())
+
+    def bad_rows(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of a lookup table's non-finite rows, and their values as a graph sees them.
+
+        Any other parameter has none.
+        """
+        handle = self.handles[index]
+        if not isinstance(handle, _dynet.LookupParameters):
+            return np.zeros(0, int), np.zeros((0, 0))
+        table = self.values()[index].reshape(handle.shape()[0], -1)
+        numbers = np.flatnonzero(~np.isfinite(table).all(axis=1))
+        return numbers, table[numbers] * np.float32(self._decay(index))
 
     def scale_gradients(self, factor: float) -> None:
         # The factor itself may be too small for float32.
@@ -159,10 +171,9 @@ def in_place() -> bool:
     try:
         storage.layout()
     except library.LayoutError as error:
-        logging.getLogger("nanguard").warning(
-            "nanguard: in this build of DyNet, %s; the guard uses DyNet's public API instead, "
-            "which protects the run but sees less",
-            error,
+        say(
+            f"in this build of DyNet, {error}; the guard uses DyNet's public API instead, "
+            "which protects the run but sees less"
         )
         return False
     return True

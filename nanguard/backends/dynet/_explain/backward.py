@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nanguard.backends.dynet import _operations
-from nanguard.backends.dynet._forward import Forward
+from nanguard.backends.dynet._explain import operations
+from nanguard.backends.dynet._explain.forward import Forward
 from nanguard.backends.dynet._internals import graph
 from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
@@ -37,7 +37,7 @@ class Backward:
         for index in reversed(self._involved):
             node = self._nodes[index]
             shares = self._shares.pop(index, [])
-            if node.kind in _operations.PARAMETERS:
+            if node.kind in operations.PARAMETERS:
                 if node.kind != "ConstParameterNode" and self._is_bad(index):
                     self._target(index, shares)
             elif node.shares_gradient:
@@ -85,7 +85,7 @@ class Backward:
     def _pass_on(self, index: int, slot: int, incoming: Value) -> None:
         node, forward = self._nodes[index], self._forward.records[index]
         arg = node.args[slot]
-        if incoming.marks is not None and self._nodes[arg].kind in _operations.PARAMETERS:
+        if incoming.marks is not None and self._nodes[arg].kind in operations.PARAMETERS:
             # Nothing is learnt from one more product, which is as large as the parameter.
             self._shares[arg].append((incoming, None))
             return

@@ -1,0 +1,1 @@
+"""Reads the failed graph, and finds the lines that made its nodes."""

@@ -1,0 +1,1 @@
+"""Keeps bad steps away from the parameters."""
