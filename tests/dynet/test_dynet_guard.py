@@ -214,6 +214,21 @@ def test_trainers_of_subcollections_keep_each_others_gradients():
     assert (a.as_array(), b.as_array(), len(guard.incidents)) == (1.0, 0.5, 1)
 
 
+@pytest.mark.parametrize("one_guard", [False, True])
+def test_an_actors_bad_step_does_not_cost_the_critic_its_next_batch(one_guard):
+    guard, models = Guard(), [dy.ParameterCollection() for _ in range(2)]
+    other = guard if one_guard else Guard()
+    actor, critic = (model.add_parameters(1, init=1.0) for model in models)
+    actors_trainer = guard.protect(dy.SimpleSGDTrainer(models[0], 0.5), models[0])
+    critics_trainer = other.protect(dy.SimpleSGDTrainer(models[1], 0.5), models[1])
+    dy.cmult(critic, actor * np.nan).backward()
+    actors_trainer.update()
+    dy.renew_cg()
+    (critic * 1.0).backward()
+    critics_trainer.update()
+    assert (actor.as_array(), critic.as_array(), len(guard.incidents)) == (1.0, 0.5, 1)
+
+
 def test_a_bad_gradient_of_a_frozen_parameter_is_no_incident():
     guard, model = Guard(), dy.ParameterCollection()
     frozen, w = model.add_parameters(1, init=0.0), model.add_parameters(1, init=1.0)

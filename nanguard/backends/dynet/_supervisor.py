@@ -167,6 +167,15 @@ class DyNetSupervisor(Supervisor):
         finally:
             if pending.kind == "nonfinite":
                 self._clean_pool(reused)
+            if pending.kind != "spike" and pending.action not in ("warn", "clip"):
+                with self.warn_on_error("clearing other trainers' gradients"):
+                    graph.on_renewal(functools.partial(_discard_leftovers, _dynet.cg_version()))
+
+    def discard_leftovers(self, bad_graph: int) -> None:
+        with self.warn_on_error("clearing other trainers' gradients"):
+            for each in self._protected:
+                if each.last_graph != bad_graph and each.gradients_look_bad():
+                    each.parameters.discard_gradients(each.model)
 
     def _parameters(self) -> list[parameters.Parameters]:
         return [each.parameters for each in self._protected]
@@ -230,3 +239,10 @@ class DyNetSupervisor(Supervisor):
             lines.learn()
         except Exception as error:
             self.warn_on_error.warn("recording source lines", error)
+
+
+def _discard_leftovers(bad_graph: int) -> None:
+    """A bad backward pass also reaches models whose trainers make no update in that graph, such as
+    the critic in an actor's step. What it left there would cost them their next, clean batch."""
+    for supervisor in list(supervisors):
+        supervisor.discard_leftovers(bad_graph)
