@@ -10,7 +10,7 @@ import torch
 import nanguard
 from benchmarks.scan import gpt2_tensors
 from benchmarks.timing import Row, medians
-from nanguard.backends.torch._device_scan import CUDA
+from nanguard.backends.torch._arrays.device import CUDA
 from nanguard.kernels import cuda
 
 NEEDS_GPU = True

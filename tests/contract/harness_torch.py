@@ -1,6 +1,6 @@
 import numpy as np
 import torch
-from harness import FEATURES, Run
+from harness import FEATURES, Probe, Run
 
 from nanguard.backends.torch import Guard, clip_by_global_norm
 
@@ -64,6 +64,35 @@ class Closure(Loop):
         return self.optimizer.step(lambda: self.differentiate(*batch))
 
 
+class LoopProbe(Probe):
+    Guard = Guard
+
+    def __init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None):
+        self.guard, self.max_norm = guard, max_norm
+        self.w = torch.nn.Parameter(torch.zeros(3))
+        if adam_epsilon is None:
+            self.optimizer = torch.optim.SGD([self.w], lr=1.0)
+        else:
+            self.optimizer = torch.optim.Adam([self.w], lr=1.0, eps=adam_epsilon)
+        self.scaler = torch.amp.GradScaler("cpu", loss_scale or 1.0, enabled=bool(loss_scale))
+        guard.protect(self.optimizer)
+
+    def step(self, gradient, observe=()):
+        self.w.data.zero_()
+        self.optimizer.zero_grad()
+        for loss in observe:
+            self.guard.observe(loss)
+        copy = self.w.clone()
+        copy.register_hook(lambda ones: ones * torch.tensor(gradient))
+        self.scaler.scale(copy.sum()).backward()
+        if self.max_norm:
+            clip_by_global_norm([self.w], self.max_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return self.w.detach().numpy().copy()
+
+
+PROBES = {"loop": LoopProbe}
 RUNS = {"loop": Loop, "closure": Closure}
 
 

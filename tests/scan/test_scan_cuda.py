@@ -7,8 +7,8 @@ from scan_kernel_runners import HOST_MEMORY
 from scan_reference import INF, NAN, assert_figures
 
 import nanguard
-from nanguard.backends.torch._deferred_scan import collect, scan_later
-from nanguard.backends.torch._device_scan import CUDA
+from nanguard.backends.torch._arrays.deferred import collect, scan_later
+from nanguard.backends.torch._arrays.device import CUDA
 from nanguard.kernels import cuda, device, selftest
 
 VALUES, FIGURES = np.float32([[3, NAN], [-INF, 4]]), (1, 0, 1, 4, 5)

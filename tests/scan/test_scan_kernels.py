@@ -25,7 +25,7 @@ seeded = settings(max_examples=120, deadline=None, derandomize=True, database=No
 def kernel(request):
     name, fixture = request.param, request.getfixturevalue
     if name == "CUDA":
-        from nanguard.backends.torch._device_scan import CUDA
+        from nanguard.backends.torch._arrays.device import CUDA
 
         return runners.by_cuda(cuda._build(CUDA, 0), CUDA)
     if name == "CUDA dialect on the host":

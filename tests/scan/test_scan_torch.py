@@ -10,8 +10,9 @@ from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 import nanguard
-from nanguard.backends.torch import _device_scan, _values
-from nanguard.backends.torch._deferred_scan import collect, scan_later
+from nanguard.backends.torch._arrays import device as _device_scan
+from nanguard.backends.torch._arrays import values as _values
+from nanguard.backends.torch._arrays.deferred import collect, scan_later
 from nanguard.core.scan import measure, to_numpy
 from nanguard.kernels import array_ops, cpu
 

@@ -1,10 +1,9 @@
 import pytest
 
-from nanguard.backends.torch._tracing import tracer
+from nanguard.backends.torch._explain.tracing import tracer
 
 
-@pytest.fixture(autouse=True)
-def _disarm():
-    """An incident in a bare loop arms the tracer for steps that a finished test never takes."""
-    yield
-    tracer.reset()
+@pytest.fixture
+def untraced():
+    """For a test that counts dispatch modes. See `test_tracing_ends_with_training`."""
+    tracer().reset()

@@ -16,14 +16,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import nanguard
-from nanguard.backends.torch import _recorder, _recorder_tape
-from nanguard.backends.torch._recorder import Recorder
+from nanguard.backends.torch._explain import recorder as _recorder
+from nanguard.backends.torch._explain.ops import tape as _recorder_tape
+from nanguard.backends.torch._explain.recorder import TorchRecorder
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 
 
 @pytest.fixture(autouse=True)
-def _no_warnings_from_the_tracer(caplog):
+def _no_warnings_from_the_tracer(caplog, untraced):
     torch.manual_seed(0)
     yield
     assert not [each for each in caplog.get_records("call") if each.name == "nanguard"]
@@ -82,7 +83,7 @@ def test_a_healthy_run_keeps_its_bits_and_raises_no_alarm(options):
 def test_a_trace_keeps_no_activation_alive():
     model, seen = nn.Linear(3, 3), []
 
-    with Recorder([model]) as recorder:
+    with TorchRecorder([model]) as recorder:
         hidden = model(torch.randn(4, 3))
         masked = torch.cat([hidden, hidden]).masked_fill(torch.eye(8, 3).bool(), -math.inf)
         picked = masked[torch.tensor([0, 1])]
@@ -98,7 +99,7 @@ def test_a_long_evaluation_between_steps_takes_bounded_memory(monkeypatch):
     monkeypatch.setattr(_recorder, "_MOST_IDLE_RECORDS", 20)
     model = nn.Sequential(nn.Linear(2, 2), Sqrt())
 
-    with Recorder([model]) as recorder:
+    with TorchRecorder([model]) as recorder:
         with torch.no_grad():
             for _ in range(50):
                 model(torch.ones(3, 2))
@@ -276,7 +277,7 @@ def test_running_statistics_lead_back_to_their_batch():
     model, batch = nn.BatchNorm1d(2), torch.randn(4, 2)
     batch[1] = 1e25
 
-    with Recorder([model]) as recorder:
+    with TorchRecorder([model]) as recorder:
         assert model(batch).isfinite().all()
         recorder.target(Role.BUFFER, model.running_var)
 
@@ -289,7 +290,7 @@ def test_a_bad_update_is_traced_into_the_optimizer(foreach):
     weight = nn.Parameter(torch.ones(2, dtype=torch.float16))
     optimizer = torch.optim.Adam([weight], foreach=foreach)
 
-    with Recorder() as recorder:
+    with TorchRecorder() as recorder:
         (weight * 0).sum().backward()
         optimizer.step()
         recorder.target(Role.RESULT, weight)
@@ -333,7 +334,7 @@ def test_a_compiled_model_is_traced_eagerly_and_compiles_afterwards():
         return graph
 
     model = torch.compile(nn.Sequential(nn.Linear(2, 2, bias=False), Sqrt()), backend=backend)
-    with Recorder([model]) as recorder:
+    with TorchRecorder([model]) as recorder:
         model(torch.zeros(3, 2)).sum().backward()
 
     found = diagnose(recorder.trace)
@@ -350,7 +351,7 @@ def test_fast_inference_with_nested_tensors_is_unchanged():
 
     with torch.no_grad(), pytest.warns(UserWarning, match="nested tensors"):
         expected = model(batch, src_key_padding_mask=padding)
-    with torch.no_grad(), Recorder():
+    with torch.no_grad(), TorchRecorder():
         assert torch.equal(model(batch, src_key_padding_mask=padding), expected)
 
 
@@ -360,7 +361,7 @@ def test_what_scripts_do_between_steps_still_works(tmp_path):
 
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LazyLinear(1))
 
-    with Recorder([model]):
+    with TorchRecorder([model]):
         model(torch.randn(3, 2).as_subclass(Tagged).data).sum().backward()
         average = copy.deepcopy(model).double().float()
         average[0].weight.data.lerp_(model[0].weight.data, 0.5)
@@ -373,7 +374,7 @@ def test_what_scripts_do_between_steps_still_works(tmp_path):
 
 
 def test_it_starts_and_stops_inside_the_users_own_modes():
-    recorder, matrix = Recorder(), torch.ones(2, 2)
+    recorder, matrix = TorchRecorder(), torch.ones(2, 2)
     engine = torch.autograd._engine_run_backward
 
     with FlopCounterMode(display=False) as first:
@@ -400,11 +401,12 @@ def test_an_error_of_the_step_passes_through_and_ends_the_trace():
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
+@pytest.mark.own_failure
 def test_a_broken_recorder_costs_one_warning_and_not_the_step(monkeypatch, caplog):
     monkeypatch.setattr(_recorder_tape, "record_steps", None)
     weight = nn.Parameter(torch.ones(2))
 
-    with Recorder():
+    with TorchRecorder():
         (weight * 3).sum().backward()
 
     assert weight.grad.tolist() == [3, 3]

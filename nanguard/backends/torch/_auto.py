@@ -1,88 +1,62 @@
-"""Guards every optimizer that an unmodified script makes, for `nanguard run`."""
+"""What `nanguard.install` does once PyTorch is imported: it guards every optimizer."""
 
 from __future__ import annotations
 
-import functools
-import weakref
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
-from nanguard.backends.torch import _internals
-from nanguard.backends.torch._gate import gate_of, guarded_step
-from nanguard.backends.torch._guard import Guard
-from nanguard.backends.torch._parameters import unwrapped
-from nanguard.core.monitor import Tracker
-
-# By id, since a module may define `==`. Nothing else leads from an optimizer to its model.
-_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_retired: list[Tracker] = []  # of optimizers that are gone
+from nanguard.backends.torch._moments import INSTALL, OPTIMIZER_CLASS
+from nanguard.backends.torch._protect.models import models_of, register
+from nanguard.backends.torch._protect.optimizer import protected_of
+from nanguard.backends.torch._protect.step import wrap_step
+from nanguard.backends.torch._supervisor import TorchSupervisor
+from nanguard.guard.automatic import automatic_supervisor
+from nanguard.guard.run import RunSettings
 
 
-@functools.cache
-def install() -> None:
-    for name in ("__init__", "__setstate__"):  # The second makes copies and loads pickles.
-        _after(nn.Module, name, _register)
-        _after(torch.optim.Optimizer, name, _protect)
+def install(settings: RunSettings) -> None:
+    INSTALL.apply(settings)
+    # In a notebook, models and optimizers may be there already.
+    if any(map(_is_unguarded, _instances(torch.optim.Optimizer))):
+        gc.collect()  # so that none is guarded that the script has discarded
+    for module in _instances(torch.nn.Module):
+        register(module)
+    for optimizer in filter(_is_unguarded, _instances(torch.optim.Optimizer)):
+        _protect(optimizer)
+        if "step" in vars(optimizer):  # A scheduler's wrapper calls the class's former `step`.
+            wrap_step(optimizer)
 
 
-def _after(owner: type, name: str, action: Callable[[Any], None]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            action(self)
-
-    setattr(owner, name, method)
+def on_new_module(original: Callable[..., None], module: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(module, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        register(module)
 
 
-def _register(module: nn.Module) -> None:
-    _modules[id(module)] = module
+def on_new_optimizer(
+    original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    original(optimizer, *args, **kwargs)
+    if not torch.compiler.is_compiling() and _is_unguarded(optimizer):
+        _protect(optimizer)
 
 
-@functools.cache
-def _shared_guard() -> Guard:
-    return Guard()
+def _instances(kind: type) -> list[Any]:
+    # Not `isinstance`, which would wake every lazy proxy in the process.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _is_unguarded(optimizer: torch.optim.Optimizer) -> bool:
+    """False also for a trainer's stand-in, which has no parameters of its own."""
+    return protected_of(optimizer) is None and "param_groups" in vars(optimizer)
 
 
 def _protect(optimizer: torch.optim.Optimizer) -> None:
-    if gate_of(optimizer) is not None or "param_groups" not in vars(optimizer):
-        return
+    supervisor = automatic_supervisor(TorchSupervisor)
     # On the class, as PyTorch does for its hooks. A wrapper on the instance would make a cycle,
     # and keep the state of a discarded optimizer until the garbage collector came by.
-    kind = type(optimizer)
-    if not getattr(vars(kind).get("step"), "_nanguard_auto", False):
-        kind.step = _internals.intercept(kind.step, guarded_step)
-        kind.step._nanguard_auto = True
-    guard = _shared_guard()
-    while _retired:
-        guard._drop_monitor(_retired.pop())
-    guard._adopt(optimizer, _models_of(optimizer))
-    gate = gate_of(optimizer)
-    assert gate is not None
-    weakref.finalize(gate, _retired.append, gate.monitor).atexit = False
-
-
-def _models_of(optimizer: torch.optim.Optimizer) -> list[nn.Module]:
-    """The outermost modules that hold its parameters, and those that no optimizer could train.
-
-    The second kind, such as a frozen backbone, may still have statistics that a batch can spoil.
-    """
-    ours = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    modules = [each for each in list(_modules.values()) if _internals.is_built(each)]
-    children = {id(child) for module in modules for child in module.children()}
-    roots = {id(m): m for m in (unwrapped(each) for each in modules if id(each) not in children)}
-    owners, bystanders = [], []
-    for root in roots.values():
-        parameters = list(root.parameters())
-        if not ours.isdisjoint(map(id, parameters)):
-            owners.append(root)
-        elif not any(each.requires_grad for each in parameters) and any(
-            True for _ in root.buffers()
-        ):
-            bystanders.append(root)
-    return owners + bystanders
+    OPTIMIZER_CLASS.apply(supervisor, owner=type(optimizer))
+    supervisor.adopt(optimizer, models_of(optimizer))

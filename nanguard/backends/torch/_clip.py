@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.backends.torch._deferred_scan import collect, scan_later
-from nanguard.backends.torch._parameters import local
-from nanguard.backends.torch._ranks import ranks_sharing
-from nanguard.backends.torch._tracing import tracer
+from nanguard.backends.torch._arrays.deferred import collect, scan_later
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect.parameters import local
+from nanguard.backends.torch._protect.ranks import ranks_sharing
+from nanguard.backends.torch._thread import Clipping, thread
 from nanguard.core.rules import check_max_norm
 from nanguard.core.stats import ScanResult
 from nanguard.core.tree import flatten
-from nanguard.guard.sandbox import replaying
+from nanguard.guard.step import replaying
 
 # Down to here, a factor keeps its full precision in the float32 that kernels multiply by.
 _SMALLEST_FACTOR = 1e-30
 _MOST_KEPT = 8
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _CPU = torch.device("cpu")
-
-
-class Clipping(NamedTuple):
-    ids: list[int]  # of the gradients
-    before: Any  # their scan
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.serial = 0  # calls so far
-        self.recent: list[Clipping] = []
-
-
-thread = _Thread()
 
 
 def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]:
@@ -48,15 +34,15 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
     """
     check_max_norm(max_norm)
     grads = list(grads) if isinstance(grads, Iterator) else grads
-    return grads, tracer.unseen(_clip, _gradients_in(grads), max_norm)
+    return grads, explain.call_paused(_clip, _gradients_in(grads), max_norm)
 
 
 def _clip(found: dict[int, torch.Tensor], max_norm: float) -> torch.Tensor:
     tensors = list(found.values())
     scan = scan_later([""] * len(tensors), tensors)
     if not replaying():
-        thread.serial += 1
-        thread.recent = [*thread.recent[1 - _MOST_KEPT :], Clipping(list(found), scan)]
+        thread.clips += 1
+        thread.recent_clips = [*thread.recent_clips[1 - _MOST_KEPT :], Clipping(list(found), scan)]
     ranks = None if _PLAIN.issuperset(map(type, tensors)) else ranks_sharing(tensors)
     if ranks is not None:
         own = collect([scan])[0][0].norm

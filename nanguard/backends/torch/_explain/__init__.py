@@ -1,0 +1,1 @@
+"""Traces bad steps, by replay or as they run."""

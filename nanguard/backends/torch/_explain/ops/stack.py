@@ -1,0 +1,82 @@
+"""What the Python frames of an operation say about it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from nanguard.backends.torch._internals import tracing as internals
+from nanguard.core.sites import Site, is_user_file, site_among
+
+_TORCH = Path(torch.__file__).parent
+_OTHER, _USER, _MODULE, _FUNCTION, _OPTIMIZER, _CHECKPOINT, _COMPILER = range(7)
+
+
+@dataclass(slots=True)
+class Stack:
+    site: Site | None = None
+    module: FrameType | None = None  # the innermost call of a module
+    root: FrameType | None = None  # and the outermost
+    function: FrameType | None = None  # the innermost call of a custom autograd function
+    optimizer: bool = False
+    checkpoint: bool = False
+    compiled: bool = False
+
+
+EMPTY = Stack()  # autograd's engine ran the operation itself
+
+
+def read_stack(start: FrameType | None) -> Stack:
+    """Reads outward, but not beyond autograd's engine: the line that began backward is no clue."""
+    if start is None or start.f_code is internals.ENGINE_CALL:
+        return EMPTY
+    stack, frames = Stack(), []
+    frame: FrameType | None = start
+    while frame is not None and (code := frame.f_code) is not internals.ENGINE_CALL:
+        kind = _kind_of(code.co_filename)
+        if stack.site is None:
+            frames.append(frame)
+        if kind == _OTHER:
+            pass
+        elif kind == _USER:
+            # Finding a frame's line is slow, so only the two that matter are passed on.
+            stack.site = stack.site or _site(frames[-2:])
+        elif code is internals.MODULE_CALL:
+            stack.module, stack.root = stack.module or frame, frame
+        elif code is internals.FUNCTION_APPLY or code is internals.FUNCTION_BACKWARD:
+            stack.function = stack.function or frame
+        else:
+            stack.optimizer |= kind == _OPTIMIZER
+            stack.checkpoint |= kind == _CHECKPOINT
+            stack.compiled |= code.co_name == internals.COMPILED_CALL
+        frame = frame.f_back
+    stack.site = stack.site or _site(frames)
+    return stack
+
+
+def in_optimizer(frame: FrameType | None) -> bool:
+    """Whether the frame itself runs one of PyTorch's optimizers."""
+    return frame is not None and _kind_of(frame.f_code.co_filename) == _OPTIMIZER
+
+
+def _site(frames: list[FrameType]) -> Site | None:
+    return site_among([(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames])
+
+
+@functools.cache
+def _kind_of(file: str) -> int:
+    path = Path(file)
+    if is_user_file(file):
+        return _USER
+    if _TORCH / "optim" in path.parents:
+        return _OPTIMIZER
+    return {
+        Path(internals.MODULE_CALL.co_filename): _MODULE,
+        Path(internals.FUNCTION_BACKWARD.co_filename): _FUNCTION,
+        _TORCH / "utils" / "checkpoint.py": _CHECKPOINT,
+        _TORCH / "_dynamo" / "eval_frame.py": _COMPILER,
+    }.get(path, _OTHER)

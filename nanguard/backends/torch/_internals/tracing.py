@@ -1,0 +1,116 @@
+"""The private parts of PyTorch that tracing needs. No public API sees backward operations.
+
+This is imported only to trace, so that a change in one of them cannot stop protection.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Frames that tell where an operation runs. Hooks would tell too, but they make PyTorch leave its
+# fast paths, which changes results.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# From PyTorch 2.14 on, `apply` is C++ and has no frame.
+FUNCTION_APPLY = getattr(inspect.unwrap(torch.autograd.Function.apply), "__code__", None)
+FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function
+
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+without_transforms = torch._C._DisableFuncTorch
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands every operation below autograd and autocast to `handler`.
+
+    It enters at the bottom of the stack of modes, and leaves from wherever it is: a trace starts
+    and ends with the updates, which need not nest with the user's own `with` blocks.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled during a trace, and hiding from the compiler costs time."""
+        return False
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, types, args, kwargs or {})
+
+    def attach(self) -> None:
+        _push([self, *_pop_all()])
+
+    def detach(self) -> bool:
+        """False if it was not attached, as inside the handler or on another thread."""
+        modes = _pop_all()
+        _push([mode for mode in modes if mode is not self])
+        return self in modes
+
+
+def _pop_all() -> list[Any]:
+    modes = []
+    while torch._C._len_torch_dispatch_stack():
+        mode = torch._C._get_dispatch_stack_at(torch._C._len_torch_dispatch_stack() - 1)
+        if mode.is_infra_mode():  # these have slots of their own, below all others
+            break
+        modes.append(torch._C._pop_torch_dispatch_stack(None))
+    return modes[::-1]
+
+
+def _push(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def receiver(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` this node sets, if it is that kind of node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def is_virtual_zero(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def is_fake(kind: type) -> bool:
+    return issubclass(kind, torch._subclasses.FakeTensor)
+
+
+def schema_of(func: Any) -> Any:
+    """None for a higher-order operator, such as `cond`."""
+    return getattr(func, "_schema", None)
+
+
+def underlying(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that operations see, inside the wrappers of `torch.func` and of DTensor."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether the frame only carries an operation to the handler, hiding that from the compiler."""
+    return frame.f_globals.get("__name__") in (
+        __name__,
+        "torch._compile",
+        "torch._dynamo.eval_frame",
+    )

@@ -1,0 +1,11 @@
+"""When the patches of `_patches.py` are applied."""
+
+from nanguard.patching.patches import Moment
+
+PROTECT = Moment("an optimizer is protected")
+# One for each method, since a subclass of `GradScaler` may override either alone.
+SCALER_METHODS = {name: Moment(PROTECT.description) for name in ("scale", "step")}
+INSTALL = Moment("`nanguard.install` or `nanguard run` starts")
+OPTIMIZER_CLASS = Moment("`nanguard.install` or `nanguard run` meets a class of optimizer")
+TRACING = Moment("a step is traced")
+REPLAY = Moment("a step is replayed")

@@ -1,0 +1,137 @@
+"""The functions of PyTorch that nanguard replaces.
+
+Two things are not rows here, since they replace no shared function: `protect` wraps the `step` of
+the optimizer that it is given, and `_internals.set_forward_hook` sets a hook before all modules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+
+import torch
+
+from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
+from nanguard.backends.torch._explain.tracing import on_engine_call
+from nanguard.backends.torch._internals import intercept
+from nanguard.backends.torch._moments import (
+    INSTALL,
+    OPTIMIZER_CLASS,
+    PROTECT,
+    REPLAY,
+    SCALER_METHODS,
+    TRACING,
+)
+from nanguard.backends.torch._protect import scaler
+from nanguard.backends.torch._protect.backward import on_backward
+from nanguard.backends.torch._protect.step import guarded_step
+from nanguard.guard.sandbox import unless_replaying
+from nanguard.patching.patches import Patch, table
+
+
+def _train() -> None:
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    amp = torch.amp.GradScaler("cpu", init_scale=1.0)
+    amp.scale(model(torch.ones(1)).sum()).backward()
+    amp.step(optimizer)
+    amp.update()
+    scheduler.step()
+
+
+def _copy() -> None:
+    model = torch.nn.Linear(1, 1)
+    copy.deepcopy([model, torch.optim.SGD(model.parameters())])
+
+
+def _step_of_base_class() -> None:
+    class Subclass(torch.optim.Optimizer):
+        def step(self) -> None:
+            with contextlib.suppress(NotImplementedError):
+                super().step()
+
+    Subclass([torch.zeros(1)], {}).step()
+
+
+# `__setstate__` makes copies and loads pickles.
+_CONSTRUCTORS: dict[str, Callable[[], None]] = {"__init__": _train, "__setstate__": _copy}
+
+PATCHES = table(
+    Patch(
+        "torch.autograd:backward",
+        on_backward,
+        PROTECT,
+        "It shows the loss, and the gradients before the script clips them.",
+        _train,
+        functools.partial(intercept, compilable=False),
+    ),
+    # On the class, since a wrapper on a scaler would be pickled along with it.
+    Patch(
+        "torch.amp:GradScaler.scale",
+        scaler.on_scale,
+        SCALER_METHODS["scale"],
+        "It shows the loss before it is scaled.",
+        _train,
+        intercept,
+    ),
+    Patch(
+        "torch.amp:GradScaler.step",
+        scaler.on_step,
+        SCALER_METHODS["step"],
+        "After an overflow it skips the update without calling the optimizer.",
+        _train,
+        intercept,
+    ),
+    *(
+        Patch(
+            f"torch.nn:Module.{name}",
+            on_new_module,
+            INSTALL,
+            "Nothing leads from an optimizer to its model, whose buffers a skip must restore.",
+            probe,
+        )
+        for name, probe in _CONSTRUCTORS.items()
+    ),
+    *(
+        Patch(
+            f"torch.optim:Optimizer.{name}",
+            on_new_optimizer,
+            INSTALL,
+            "An optimizer must be known before its first forward pass.",
+            probe,
+        )
+        for name, probe in _CONSTRUCTORS.items()
+    ),
+    Patch(
+        "torch.optim:Optimizer.step",
+        guarded_step,
+        OPTIMIZER_CLASS,
+        "That class's own `step` is wrapped, since a step hook cannot withhold an update.",
+        _step_of_base_class,
+        intercept,
+    ),
+    Patch(
+        "torch.autograd:_engine_run_backward",
+        on_engine_call,
+        TRACING,
+        "Both `backward` and `grad` end here, however the script has imported them.",
+        _train,
+    ),
+    *(
+        Patch(
+            target,
+            unless_replaying,
+            REPLAY,
+            "It keeps state of its own, and may come before the update at which a replay ends.",
+            _train,
+        )
+        for target in (
+            "torch.amp:GradScaler.unscale_",
+            "torch.amp:GradScaler.update",
+            "torch.optim.lr_scheduler:LRScheduler.step",
+        )
+    ),
+)

@@ -1,0 +1,191 @@
+"""Sees each backward pass: its loss, and the gradients before the script has clipped them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nanguard.backends.torch import _internals
+from nanguard.backends.torch._arrays.deferred import scan_later
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect.parameters import Parameters, holds_data, local
+from nanguard.backends.torch._protect.ranks import Ranks, find_ranks, in_process_group
+from nanguard.backends.torch._thread import inside_backward, thread
+from nanguard.guard.step import StepCall, replaying
+
+Scalar = Any  # a float, or a tensor of one element that has yet to leave its device
+Scan = Any  # what `scan_later` gives
+
+_MOST_PASSES = 1024  # a script may differentiate for ever without updating
+_MOST_MISSED = 8
+
+
+@dataclass(slots=True)
+class Pass:
+    losses: list[Scalar]
+    gradients: Scan  # all that has accumulated so far
+    call: StepCall | None
+    own_gradients: list[Scan]  # on many ranks, this rank's before they were averaged
+
+
+_active: set[weakref.ref[BackwardObserver]] = set()
+
+
+class BackwardObserver:
+    """What backward passes have delivered to one optimizer since its last update.
+
+    It compares the gradients' identities and versions around each pass, since a hook on each
+    parameter costs as much as the scan. An observer whose parameters get no gradient from
+    several passes in a row is suspended until a hook on them fires. Otherwise every pass would pay
+    for every optimizer alive.
+    """
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.ranks: Ranks | None = None
+        self._parameters = parameters
+        self._passes: list[Pass] = []
+        self._first_gradient: Callable[[], torch.Tensor | None] = lambda: None
+        self._own_gradients: list[Scan] = []
+        self._started = False
+        self.training_thread: int | None = None  # the thread of the last update
+        self._stamp: list[int] = []
+        self._missed = 0
+        self._wake_hooks: list[Any] = []
+        self._reference = weakref.ref(self, _active.discard)
+        _active.add(self._reference)
+        weakref.finalize(self, _remove, self._wake_hooks).atexit = False
+
+    def close(self) -> None:
+        """Sees no more passes."""
+        _active.discard(self._reference)
+        _remove(self._wake_hooks)
+
+    def take(self) -> list[Pass]:
+        if not self._started:
+            self._start(())
+        if self._wake_hooks:
+            _active.add(self._reference)
+        self.training_thread = threading.get_ident()
+        passes, self._passes = self._passes, []
+        return passes
+
+    def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
+        if not self._started and in_process_group():
+            self._start(roots)
+        self._own_gradients.clear()
+        gradients = self._parameters.gradients()[1]
+        self._stamp = _internals.stamp(gradients) if gradients else []
+
+    def after_pass(self, roots: Sequence[torch.Tensor], call: StepCall | None) -> None:
+        if self._wake_hooks:
+            _remove(self._wake_hooks)
+        names, gradients = self._parameters.gradients()
+        untouched = self._stamp and self._stamp == _internals.stamp(gradients)
+        # FSDP accumulates inside its DTensors, whose versions do not show it.
+        if not gradients or (untouched and not self._own_gradients):
+            self._missed += 1
+            if self._missed >= _MOST_MISSED and self.ranks is None:
+                self._suspend()
+            return
+        self._missed = 0
+        if self._passes and self._first_gradient() is None:
+            self._passes.clear()  # The script threw those gradients away, and their losses too.
+        elif len(self._passes) == _MOST_PASSES:
+            del self._passes[0]
+        self._first_gradient = weakref.ref(gradients[0])
+        # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
+        losses = [scalar(each) for each in roots if each.numel() == 1 and each.is_floating_point()]
+        scan = scan_later(names, gradients)
+        self._passes.append(Pass(losses, scan, call, self._own_gradients.copy()))
+
+    def _suspend(self) -> None:
+        reference, self._stamp, self._missed = self._reference, [], 0
+        self._wake_hooks += _hook(self._parameters.tensors, lambda _: _active.add(reference))
+        if self._wake_hooks:
+            _active.discard(reference)
+
+    def _start(self, roots: Sequence[torch.Tensor]) -> None:
+        """By the first backward pass, the model has been wrapped and the ranks have met."""
+        self._started = True
+        self.ranks = find_ranks(self._parameters.tensors)
+        if self.ranks is None:
+            return
+        hook = functools.partial(_scan_own_gradient, self._own_gradients)
+        # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
+        leaves = _leaves_of(roots) if self.ranks.sharded else self._parameters.tensors
+        plain = [each for each in leaves if not hasattr(each, "to_local")]
+        weakref.finalize(self, _remove, _hook(plain, hook)).atexit = False
+
+
+def scalar(loss: torch.Tensor) -> Scalar:
+    """The loss as it is now, without a host sync."""
+    if loss.is_cpu and type(loss) is torch.Tensor and loss.numel() == 1:
+        return loss.item()
+    values = local(loss)
+    return values.clone() if values.numel() == 1 else values.mean()
+
+
+def tensors_among(given: Any) -> list[torch.Tensor]:
+    """A tensor, or those in a list. Other iterables can be read only once."""
+    if isinstance(given, torch.Tensor):
+        return [given]
+    several = given if isinstance(given, list | tuple) else ()
+    return [each for each in several if isinstance(each, torch.Tensor)]
+
+
+def on_backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Shows a pass to the observers. One that reaches no protected optimizer is left alone."""
+    if inside_backward() or replaying():
+        return backward(tensors, *args, **kwargs)
+    roots = tensors_among(tensors)
+    losses, thread.unscaled = thread.unscaled or roots, []
+    thread.passes += 1
+    call = explain.before_backward()
+    for observer in _observers():
+        observer.before_pass(roots)
+    result = backward(tensors, *args, **kwargs)
+    for observer in _observers():
+        explain.call_paused(observer.after_pass, losses, call)
+    return result
+
+
+def _observers() -> list[BackwardObserver]:
+    """The observers that are not suspended, except those whose optimizer another thread trains."""
+    found, here = [], (None, threading.get_ident())
+    for reference in list(_active):
+        if (observer := reference()) is not None and observer.training_thread in here:
+            found.append(observer)
+    return found
+
+
+def _hook(parameters: Sequence[torch.Tensor], hook: Callable[[torch.Tensor], None]) -> list[Any]:
+    trained = (each for each in parameters if each.requires_grad and holds_data(each))
+    return [each.register_post_accumulate_grad_hook(hook) for each in trained]
+
+
+def _remove(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+def _scan_own_gradient(scans: list[Scan], parameter: torch.Tensor) -> None:
+    if parameter.grad is not None and not replaying():
+        with _internals.unrecorded():
+            scans.append(scan_later([""], [parameter.grad]))
+
+
+def _leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+                yield leaf

@@ -1,0 +1,216 @@
+"""Keeps a copy of a model's buffers, which the forward pass changes before any step is judged."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nanguard.backends.torch import _internals
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect.parameters import Named, holds_data, local, plain_name
+from nanguard.core.measurements import Fault, Role, faults_in
+from nanguard.core.stats import ScanResult
+from nanguard.reporting.failures import WarnOnError
+
+# Masks and tables larger than this are copied again only when their version has changed.
+_LARGE = 1 << 16
+
+_by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
+_awaiting_forward: set[int] = set()  # keys of `_by_model`
+_warn_on_error = WarnOnError()
+
+
+class _Kept(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+    copy: torch.Tensor
+
+
+class Buffers:
+    """The copy is taken after each update, and again before the next forward pass if the script
+    has edited a buffer in between, as by loading a checkpoint: a skip must not undo that."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._owners: list[tuple[str, nn.Module]] = []
+        self._kept: dict[str, _Kept] = {}
+        self._accepted: ScanResult | None = None
+        self.index()
+        self.keep()
+
+    @staticmethod
+    def of(model: nn.Module) -> Buffers:
+        """Optimizers that train one model share its copy, or one would undo the other's steps."""
+        return _by_model.get(id(model)) or _by_model.setdefault(id(model), Buffers(model))
+
+    def index(self) -> bool:
+        """Finds the modules that have buffers. False if there are none."""
+        modules = self._model.named_modules()
+        self._owners = [
+            (plain_name(f"{path}.") if path else "", module)
+            for path, module in modules
+            if _internals.own_buffers(module)
+        ]
+        if self._owners:
+            _internals.allow_forward_hook()
+        return bool(self._owners)
+
+    def current(self) -> Named:
+        """Those that can hold NaN."""
+        found = {name: each for name, _, _, each in self._slots() if _is_inexact(each)}
+        return list(found), list(found.values())
+
+    def faults(self, now: ScanResult) -> list[Fault]:
+        """What the forward passes since the last update have spoiled."""
+        if not faults_in(Role.BUFFER, now, self._accepted):
+            self._accepted = now
+            return []
+        kept = {name: each.copy for name, each in self._kept.items() if _is_inexact(each.copy)}
+        found = faults_in(Role.BUFFER, now, scan_tensors(list(kept), list(kept.values())))
+        # A mask that the forward pass has just built, or rebuilt at a new size, is no fault.
+        same = {name for name, _, _, each in self._slots() if self._fits(name, each)}
+        found = [fault for fault in found if fault.stats.nan or fault.name in same]
+        self._accepted = None if found else now
+        return found
+
+    def keep(self, only: Collection[str] | None = None) -> None:
+        """Copies the buffers as they are."""
+        groups: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for name, _, _, tensor in self._slots():
+            if only is not None and name not in only:
+                continue
+            version, old = _internals.version(tensor), self._kept.get(name)
+            untouched = old is not None and old.tensor is tensor and old.version == version
+            if untouched and tensor.numel() > _LARGE:
+                continue
+            values = local(tensor)
+            if old is not None and _alike(old.copy, values):
+                copies, sources = groups.setdefault((values.device, values.dtype), ([], []))
+                copies.append(old.copy)
+                sources.append(values)
+                if not untouched:
+                    self._kept[name] = _Kept(tensor, version, old.copy)
+            else:
+                with torch.inference_mode(False):
+                    self._kept[name] = _Kept(tensor, version, values.clone())
+        for copies, sources in groups.values():
+            _internals.copy_all(copies, sources)
+        if only is None and self._owners:
+            _awaiting_forward.add(id(self._model))
+            _internals.set_forward_hook("buffers", _before_forward)
+
+    def restore(self, bad: Collection[str], *, whole: bool) -> None:
+        """Puts back the `bad` ones, or with `whole` all that have kept their shape."""
+        for name, module, key, tensor in list(self._slots()):
+            if name in bad or (whole and self._fits(name, tensor)):
+                if name in self._kept:
+                    _put_back(module, key, self._kept[name])
+                else:
+                    _reset(module, tensor)
+
+    def restore_if_spoiled(self) -> None:
+        if faults := self.faults(scan_tensors(*self.current())):
+            self.restore({fault.name for fault in faults}, whole=True)
+            self.keep()
+
+    def earlier(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each buffer, with what it held before this step's forward passes."""
+        slots = (slot for slot in self._slots() if self._fits(slot[0], slot[3]))
+        return [(tensor, self._kept[name].copy.clone()) for name, _, _, tensor in slots]
+
+    def saved(self) -> dict[str, torch.Tensor]:
+        return {name: kept.copy.to("cpu", copy=True) for name, kept in self._kept.items()}
+
+    def load(self, saved: dict[str, torch.Tensor]) -> None:
+        for name, module, key, tensor in list(self._slots()):
+            if name in saved and saved[name].shape == local(tensor).shape:
+                _put_back(module, key, _Kept(tensor, 0, saved[name]))
+        self.keep()
+
+    def _take_up_edits(self) -> None:
+        edited = {name: each for name, _, _, each in self._slots() if self._edited(name, each)}
+        if edited:
+            floats = {name: each for name, each in edited.items() if _is_inexact(each)}
+            scanned = scan_tensors(list(floats), list(floats.values()))
+            self.keep(edited.keys() - {name for name, stats in scanned.items() if stats.nan})
+
+    def _edited(self, name: str, tensor: torch.Tensor) -> bool:
+        kept = self._kept.get(name)
+        return not (kept and kept.tensor is tensor and kept.version == _internals.version(tensor))
+
+    def _fits(self, name: str, tensor: torch.Tensor) -> bool:
+        return name in self._kept and self._kept[name].copy.shape == local(tensor).shape
+
+    def _slots(self) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+        for prefix, module in self._owners:
+            for key, tensor in _internals.own_buffers(module).items():
+                if tensor is not None and self._is_ordinary(prefix + key, tensor):
+                    yield prefix + key, module, key, tensor
+
+    def _is_ordinary(self, name: str, tensor: torch.Tensor) -> bool:
+        kept = self._kept.get(name)
+        known = kept is not None and kept.tensor is tensor
+        return known or (holds_data(tensor) and tensor.layout == torch.strided)
+
+
+def take_up_edits() -> None:
+    """Call when a step is about to begin."""
+    if not _awaiting_forward:
+        return
+    _internals.set_forward_hook("buffers", None)
+    with explain.paused(), _warn_on_error("copying the buffers"):
+        for key in list(_awaiting_forward):
+            _awaiting_forward.discard(key)
+            if (buffers := _by_model.get(key)) is not None:
+                buffers._take_up_edits()
+
+
+def remove_unused_hook() -> None:
+    """Takes the forward hook off if no model that is still protected waits for it."""
+    _awaiting_forward.intersection_update(_by_model)
+    if not _awaiting_forward:
+        _internals.set_forward_hook("buffers", None)
+
+
+def _before_forward(module: nn.Module, args: Any) -> None:
+    # A hook on the model itself would be pickled, copied and scripted along with it.
+    if torch.compiler.is_compiling() or _internals.inside_transform():
+        return
+    if module.training or torch.is_grad_enabled():
+        take_up_edits()
+
+
+def _put_back(module: nn.Module, key: str, kept: _Kept) -> None:
+    table = _internals.own_buffers(module)
+    tensor = table[key]
+    assert tensor is not None
+    values = local(tensor)
+    copy = kept.copy.to(values.device, values.dtype)
+    if values.shape == copy.shape and torch.equal(values, copy):
+        return  # A constant may be an expanded view, which cannot be written.
+    if tensor is kept.tensor and values.shape == copy.shape and not tensor.is_inference():
+        values.copy_(copy)
+    else:  # What the forward pass assigned may share memory with the batch.
+        table[key] = copy.clone()
+
+
+def _reset(module: nn.Module, tensor: torch.Tensor) -> None:
+    """For a buffer that the bad step itself created, as lazy modules do."""
+    if hasattr(module, "reset_running_stats"):
+        module.reset_running_stats()
+    else:
+        local(tensor).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    same_kind = first.dtype is second.dtype and first.device == second.device
+    return same_kind and first.shape == second.shape
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)

@@ -1,0 +1,236 @@
+"""One attempted update: it is measured, perhaps mended, and perhaps undone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nanguard.backends.torch import _clip, _internals
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect import consensus
+from nanguard.backends.torch._protect.backward import scalar
+from nanguard.backends.torch._protect.measure import MeasuredStep
+from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.torch._protect.ranks import rank
+from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of
+from nanguard.backends.torch._thread import thread
+from nanguard.core import rules
+from nanguard.core.decision import NONFINITE, WARN, Decision
+from nanguard.core.measurements import Fault, Measurements, Role
+from nanguard.core.pending import PendingIncident
+from nanguard.guard.interfaces import Gate
+from nanguard.guard.step import StepCall
+from nanguard.guard.tracker import Attempt
+
+
+class _BadEvaluation(NamedTuple):
+    """An evaluation of a closure, after its first, that was not finite."""
+
+    step: MeasuredStep
+    weights: Pairs
+    closure: StepCall | None
+
+
+class TorchGate(Gate):
+    """`step.py` calls `admit` and then `finish`, with the recorder paused."""
+
+    # Defaults on the class, since most steps need none of these.
+    closure: StepCall | None = None  # repeats the latest evaluation
+    _loss: Any = None  # that a closure has returned
+    _earlier: Pairs = ()  # what a replay must load, to see what the bad step saw
+    _undo: Snapshot | None = None
+    _signs: Sequence[float] = ()  # that the fault arose on this rank
+    _first_bad_evaluation: _BadEvaluation | None = None
+    _bad_points: tuple[object, ...] = ()
+    _abandoned = _only_closure = False
+    _step: MeasuredStep
+    _attempt: Attempt
+
+    def __init__(self, protected: ProtectedOptimizer, optimizer: torch.optim.Optimizer) -> None:
+        self.protected = protected
+        self.optimizer = optimizer
+        protected.parameters.follow(optimizer)
+        if protected.tracker.policy.rollbacks:
+            explain.call_paused(protected.tracker.snapshot_if_due, protected.capture)
+
+    def admit(self, loss: Any = None) -> bool:
+        """Has the step judged, and mended where the policy says so. True if the update may run."""
+        self._loss = loss
+        self._attempt = attempt = self.protected.tracker.admit(self)
+        if attempt.measurements.scaler_overflow or not attempt.decision.verdict.apply:
+            _internals.note_step_called(self.optimizer)
+            return False
+        attempt.verifying = self._undo is not None  # A line search has its copy made beforehand.
+        return True
+
+    def reconsider(self, loss: Any) -> None:
+        """Takes a closure's further evaluation. A line search may back away from a bad point, so
+        only where it ends is judged."""
+        self._loss = loss
+        step, protected = self._measure_here(verify_weights=False), self.protected
+        if step.measurements.for_decision().nonfinite and protected.backward.ranks is None:
+            self._bad_points += (self._point(),)
+            if self._first_bad_evaluation is None:
+                weights = copies_of(protected.parameters.tensors)
+                self._first_bad_evaluation = _BadEvaluation(step, weights, self.closure)
+
+    def abandon(self) -> bool:
+        """After an error in the optimizer: True if a bad evaluation explains it."""
+        can_undo = self._undo is not None and self.protected.tracker.policy.action != "warn"
+        self._abandoned = can_undo and self._first_bad_evaluation is not None
+        return self._abandoned
+
+    def finish(self) -> PendingIncident | None:
+        """Has the step verified and counted, and brings the buffers' copy up to date."""
+        protected, attempt = self.protected, self._attempt
+        pending = protected.tracker.finish(attempt)
+        del self._attempt  # It refers to this gate, and the cycle would keep the optimizer alive.
+        for buffers in protected.buffers:
+            buffers.keep()
+        if pending is not None:
+            self._after_incident(pending, attempt.decision)
+        return pending
+
+    def bad_update(self) -> explain.BadUpdate:
+        culprit = None if self._only_closure else self._step.culprit
+        return explain.BadUpdate(
+            calls=[each.call for each in self._step.passes],
+            culprit=culprit.call if culprit else None,
+            closure=self.closure,
+            only_closure=self._only_closure,
+            earlier=self._earlier,
+            ranks=self.protected.ranks,
+        )
+
+    # What the tracker calls.
+
+    def measure(self, verify_weights: bool) -> Measurements:
+        protected = self.protected
+        if verify_weights:
+            protected.find_buffers()
+        self._step = self._measure_here(verify_weights)
+        measurements = self._step.measurements
+        if protected.backward.ranks is not None:
+            self._signs, ranks = consensus.suspicion(measurements), protected.ranks
+            if ranks is None:
+                consensus.trust_only_gradients(measurements)
+            else:
+                consensus.agree(ranks, measurements)
+        if measurements.scaler_overflow:
+            measurements.allow_for_scaler(self._step.scale)
+        return measurements
+
+    def dead_weights(self) -> Sequence[Fault]:
+        return self._on_any_rank(self.protected.meter.dead_weights(self.optimizer))
+
+    def on_incident(self, measurements: Measurements, decision: Decision) -> None:
+        if decision.verdict.kind != NONFINITE:
+            return
+        protected, parameters = self.protected, self.protected.parameters
+        for buffers in protected.buffers:
+            explain.mark(Role.BUFFER, measurements.faults, buffers.current())
+        if self._step.culprit is None:
+            explain.mark(Role.GRADIENT, measurements.all_faults(), parameters.gradients())
+        if decision.verdict.apply and protected.tracker.policy.replay:
+            earlier_buffers = [pair for each in protected.buffers for pair in each.earlier()]
+            self._earlier = [*copies_of(parameters.tensors, "cpu"), *earlier_buffers]
+
+    def sanitize(self, limit: float) -> None:
+        gradients = self.protected.parameters.gradients()[1]
+        elements = sum(each.numel() for each in gradients)  # A DTensor counts all its shards.
+        _clip.zero_bad_elements(gradients, rules.sanitize_bound(limit, max(elements, 1)))
+        self._restore_buffers(whole=False)
+
+    def scale_gradients(self, factor: float) -> None:
+        _clip.multiply(self.protected.parameters.gradients()[1], factor)
+
+    def prepare_undo(self) -> None:
+        if self._undo is None:
+            self._undo = Snapshot(self.optimizer, self.protected.parameters)
+
+    def result_faults(self) -> Sequence[Fault]:
+        assert self._undo is not None
+        parameters, ranks = self.protected.parameters, self.protected.ranks
+        spoiled = self._undo.spoiled_since(self.optimizer)
+        explain.mark(Role.RESULT, spoiled, (parameters.names, parameters.tensors))
+        # Replicas reach the same result by themselves. Shards have to confer.
+        faults = self._on_any_rank(spoiled, confer=ranks is not None and ranks.sharded)
+        bad = self._first_bad_evaluation
+        if bad is None or not (faults or self._abandoned or self._point() in self._bad_points):
+            return faults
+        # The search has ended badly, and that evaluation says why.
+        self._step, self._earlier, self.closure = bad
+        self._only_closure = bad.step.measurements.unfixable = True
+        self.protected.tracker.revise(self._attempt, bad.step.measurements)
+        return ()
+
+    def undo(self) -> None:
+        if self._undo is not None:
+            self._undo.restore(self.optimizer)
+        self._restore_buffers(whole=True)
+        scaler = self.protected.scaler
+        if scaler is not None and not self._attempt.decision.given.fatal:
+            # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
+            for flag in _internals.scaler_state(scaler, self.optimizer)[1:]:
+                flag.zero_()
+
+    def _measure_here(self, verify_weights: bool) -> MeasuredStep:
+        """This rank's own view of the step."""
+        protected, loss = self.protected, self._loss
+        passes = protected.backward.take()
+        stated = protected.supervisor.observed.take(protected, thread.passes)
+        if not (stated or passes) and isinstance(loss, torch.Tensor | float):
+            stated = [loss if isinstance(loss, float) else scalar(loss)]
+        return protected.meter.measure(
+            self.optimizer, passes, stated, protected.buffers, protected.scaler, verify_weights
+        )
+
+    def _after_incident(self, pending: PendingIncident, decision: Decision) -> None:
+        protected, ranks, verdict = self.protected, self.protected.ranks, decision.verdict
+        if ranks is not None:
+            if verdict.kind:
+                origin = consensus.find_origin(ranks, self._step.passes, self._signs)
+            else:  # A divergence is no rank's fault, and is still to be printed only once.
+                origin = int(min(ranks.gather([rank()]))[0])
+            pending.measurements.origin = origin
+        if verdict.kind == NONFINITE and verdict.action > WARN:
+            # A generator's bad batch also passes through the critic, whose turn is yet to come.
+            others = {each for peer in protected.peers for each in peer.buffers}
+            for buffers in others.difference(protected.buffers):
+                buffers.restore_if_spoiled()
+
+    def _on_any_rank(self, faults: Sequence[Fault], confer: bool = True) -> Sequence[Fault]:
+        ranks = self.protected.ranks
+        if faults and self._signs:
+            self._signs = [*self._signs[:1], True, *self._signs[2:]]
+        if confer and ranks is not None and ranks.any(bool(faults)):
+            return consensus.share_faults(ranks, faults)
+        return faults
+
+    def _restore_buffers(self, whole: bool) -> None:
+        bad = {each.name for each in self._step.measurements.faults if each.role is Role.BUFFER}
+        for buffers in self.protected.buffers:
+            buffers.restore(bad, whole=whole)
+
+    def _point(self) -> object:
+        """Enough of the weights to know them again."""
+        parameters = self.protected.parameters
+        return scan_tensors(parameters.names, parameters.tensors).items()
+
+
+class OverflowGate(TorchGate):
+    """An update that a loss scaler other than `GradScaler` has skipped, at `loss_scale`."""
+
+    def __init__(
+        self, protected: ProtectedOptimizer, optimizer: torch.optim.Optimizer, loss_scale: float
+    ) -> None:
+        super().__init__(protected, optimizer)
+        self._loss_scale = loss_scale
+
+    def _measure_here(self, verify_weights: bool) -> MeasuredStep:
+        step = super()._measure_here(verify_weights)
+        step.measurements.scaler_overflow, step.scale = True, self._loss_scale
+        return step

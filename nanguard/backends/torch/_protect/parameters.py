@@ -1,0 +1,100 @@
+"""The tensors that one optimizer trains, with the names that their model gives them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from nanguard.backends.torch import _internals
+
+Named = tuple[Sequence[str], Sequence[torch.Tensor]]
+
+
+class Parameters:
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self.models = list(models)
+        self.tensors: list[torch.Tensor] = []
+        self.names: list[str] = []
+
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Takes up what the optimizer holds now."""
+        tensors: list[torch.Tensor] = []
+        for group in optimizer.param_groups:
+            tensors += group["params"]
+        if len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors)):
+            return
+        known = {id(each): name for name, each in self._of_models()}
+        self.tensors = tensors
+        self.names = [known.get(id(each), fallback) for fallback, each in _by_group(optimizer)]
+
+    def gradients(self) -> Named:
+        found = [grad for each in self.tensors if (grad := each.grad) is not None]
+        if len(found) == len(self.names) or not found:
+            return self.names if found else [], found
+        named = zip(self.names, self.tensors, strict=True)
+        return [name for name, each in named if each.grad is not None], found
+
+    def weights(self) -> Named:
+        """The optimizer's, and the rest of the model's: a frozen NaN is just as deadly."""
+        named = [*self._of_models(), *zip(self.names, self.tensors, strict=True)]
+        unique = {id(each): (name, each) for name, each in named if holds_floats(each)}
+        return [name for name, _ in unique.values()], [each for _, each in unique.values()]
+
+    def _of_models(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for model in self.models:
+            for name, parameter in model.named_parameters():
+                yield plain_name(name), parameter
+
+
+def _by_group(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
+    for number, group in enumerate(optimizer.param_groups):
+        names = group.get("param_names", ())
+        for index, tensor in enumerate(group["params"]):
+            yield names[index] if index < len(names) else f"group{number}.{index}", tensor
+
+
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's own module, inside the wrappers for compiling and data parallelism."""
+    inner = _internals.uncompiled(model)
+    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        inner = inner.module
+    return model if inner is model else unwrapped(inner)
+
+
+def inner_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, list[Any]]:
+    """The real optimizer, and the stand-ins that accelerate or Lightning have put around it."""
+    wrappers = []
+    while "param_groups" not in getattr(optimizer, "__dict__", ()) and hasattr(
+        optimizer, "optimizer"
+    ):
+        wrappers.append(optimizer)
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"protect needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    return optimizer, wrappers
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
+        return False
+    # Sharding engines free the storage of weights that they are not using.
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return not (plain and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
+def holds_floats(tensor: torch.Tensor) -> bool:
+    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and holds_data(tensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of the tensor, to read and write behind autograd's back."""
+    data = tensor.data
+    return data.to_local() if hasattr(data, "to_local") else data

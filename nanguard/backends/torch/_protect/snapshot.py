@@ -1,0 +1,98 @@
+"""Copies of weights and optimizer state, to undo one update or to roll back many."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._protect.parameters import Named, Parameters, holds_floats, local
+from nanguard.core.measurements import Fault, Role, faults_in
+
+Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]  # live tensors, and values for them
+
+
+class _Held(NamedTuple):
+    values: torch.Tensor
+    home: torch.device
+
+
+class Snapshot:
+    """`device` is where the copies go; by default, beside their originals."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, parameters: Parameters, device: str | None = None
+    ) -> None:
+        def hold(tensor: torch.Tensor) -> _Held:
+            return _Held(tensor.detach().to(device, copy=True), tensor.device)
+
+        self._parameters = parameters
+        named = zip(parameters.names, parameters.tensors, strict=True)
+        trained = [(name, each) for name, each in named if holds_floats(each)]
+        self._names = [name for name, _ in trained]
+        self.weights = copies_of((each for _, each in trained), device)
+        self._states = [_map(hold, dict(state)) for state in _states_of(optimizer)]
+
+    def restore(self, optimizer: torch.optim.Optimizer) -> None:
+        load(self.weights)
+        for state, saved in zip(_states_of(optimizer), self._states, strict=False):
+            state.clear()
+            state.update(_map(lambda held: held.values.to(held.home, copy=True), saved))
+
+    def spoiled_since(self, optimizer: torch.optim.Optimizer) -> list[Fault]:
+        """The weights and state that have gone bad since the copy was taken."""
+        names, tensors = state_tensors(optimizer, self._parameters)
+        now = scan_tensors([*self._names, *names], [*(each for each, _ in self.weights), *tensors])
+        if now.finite:
+            return []
+        names, tensors = _named(self._states, self._parameters)
+        saved = [*(values for _, values in self.weights), *tensors]
+        return faults_in(Role.RESULT, now, scan_tensors([*self._names, *names], saved))
+
+
+def copies_of(tensors: Iterable[torch.Tensor], device: str | None = None) -> Pairs:
+    return [(each, local(each).to(device, copy=True)) for each in tensors]
+
+
+def load(pairs: Pairs) -> None:
+    for tensor, values in pairs:
+        target = local(tensor)
+        if target.shape == values.shape:
+            target.copy_(values)
+
+
+def state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters) -> Named:
+    return _named(_states_of(optimizer), parameters)
+
+
+def _states_of(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+    """Wrappers such as ZeroRedundancyOptimizer leave their state to an optimizer inside."""
+    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    states = {id(each.state): each.state for each in (optimizer, *inner)}
+    return list(states.values())
+
+
+def _named(states: list[dict[Any, Any]], parameters: Parameters) -> Named:
+    owners = dict(zip(map(id, parameters.tensors), parameters.names, strict=True))
+    found: dict[str, torch.Tensor] = {}
+    for state in states:
+        for owner, entries in state.items():
+            for key, entry in entries.items() if isinstance(entries, dict) else ():
+                tensor = entry.values if isinstance(entry, _Held) else entry
+                # A step count cannot go bad, and lives on the host whatever the device.
+                if key != "step" and isinstance(tensor, torch.Tensor) and holds_floats(tensor):
+                    found[f"{owners.get(id(owner), 'optimizer')}.{key}"] = tensor
+    return list(found), list(found.values())
+
+
+def _map(convert: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, torch.Tensor | _Held):
+        return convert(node)
+    if type(node) is dict:
+        return {key: _map(convert, value) for key, value in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(_map(convert, value) for value in node)
+    return copy.deepcopy(node)

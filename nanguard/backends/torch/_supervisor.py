@@ -1,0 +1,159 @@
+"""Keeps a guard's optimizers, and takes each watched step from its start to its report."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from nanguard.backends.torch import _internals, _moments
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._explain.step_call import (
+    LastStepFunction,
+    StepFunction,
+    TorchCall,
+    open_loss,
+)
+from nanguard.backends.torch._explain.update import UpdateReplay
+from nanguard.backends.torch._protect import ranks
+from nanguard.backends.torch._protect.backward import scalar
+from nanguard.backends.torch._protect.buffers import remove_unused_hook, take_up_edits
+from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
+from nanguard.backends.torch._protect.step import unwrap_step, wrap_step
+from nanguard.backends.torch._thread import thread
+from nanguard.core.pending import PendingIncident
+from nanguard.guard.interfaces import Replayable
+from nanguard.guard.step import replaying
+from nanguard.guard.supervisor import Supervisor
+from nanguard.patching.tracebacks import hide_own_frames
+from nanguard.reporting.console import say
+
+_NOTHING_PROTECTED = (
+    "this guard watches a step but protects no optimizer; call guard.protect(optimizer, model)"
+)
+
+
+class Dismissible(Protocol):
+    def dismiss(self) -> None: ...
+
+
+class TorchSupervisor(Supervisor):
+    framework = "torch"
+    rank = staticmethod(ranks.rank)
+    distributed = staticmethod(ranks.in_process_group)
+
+    def set_up(self) -> None:
+        self.dependents: weakref.WeakSet[Dismissible] = weakref.WeakSet()  # are dismissed with it
+        self.offered = LastStepFunction()
+        self._protected: weakref.WeakSet[ProtectedOptimizer] = weakref.WeakSet()
+
+    def protect(
+        self,
+        optimizer: torch.optim.Optimizer,
+        wrappers: Sequence[Any],
+        models: Sequence[torch.nn.Module],
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        """Adopts the optimizer, and wraps its `step`. `wrappers` are trainers' stand-ins for it."""
+        self.adopt(optimizer, models)
+        if scaler is not None and type(scaler) is not torch.amp.GradScaler:
+            for name in _moments.SCALER_METHODS.keys() & vars(type(scaler)):
+                _moments.SCALER_METHODS[name].apply(self, owner=type(scaler))
+        if wrap_step(optimizer):
+            for wrapper in wrappers:
+                _internals.rebind_step(wrapper, optimizer)
+
+    def adopt(self, optimizer: torch.optim.Optimizer, models: Sequence[torch.nn.Module]) -> None:
+        """Becomes the optimizer's supervisor, in place of any other."""
+        for moment in (_moments.PROTECT, *_moments.SCALER_METHODS.values()):
+            moment.apply(self)
+        protected = protected_of(optimizer)
+        if protected is not None and protected.supervisor is self:
+            if models and list(map(id, models)) != list(map(id, protected.parameters.models)):
+                protected.attach(optimizer, models)
+            return
+        if protected is not None:
+            protected.close()
+            models = models or protected.parameters.models
+        ProtectedOptimizer(self, self._protected, optimizer, models)
+
+    def release(self, optimizer: torch.optim.Optimizer) -> None:
+        """Stops guarding the optimizer, and leaves it out of `state_dict`."""
+        protected = protected_of(optimizer)
+        if protected is not None and protected.supervisor is self:
+            protected.close()
+            unwrap_step(optimizer)
+            self.drop(protected.tracker)
+
+    def dismiss(self) -> None:
+        for dependent in list(self.dependents):
+            dependent.dismiss()
+        for protected in list(self._protected):
+            if (optimizer := protected.optimizer()) is not None:
+                self.release(optimizer)
+        explain.stop_unless_needed()
+        remove_unused_hook()
+
+    def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        known: StepFunction | None = None
+        is_method = inspect.isfunction(step) and step.__code__.co_varnames[:1] == ("self",)
+
+        @functools.wraps(step)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            nonlocal known
+            try:
+                if explain.watched_call() is not None or replaying():
+                    return step(*args, **kwargs)
+                owner = args[0] if is_method and args else None
+                if known is None or known.owner is not owner:
+                    # Read at the first call, when the names that the step uses are all bound.
+                    known = StepFunction(step, owner)
+                    if not (self.trackers or self.run):
+                        say(_NOTHING_PROTECTED)
+                take_up_edits()
+                return _run_watched(TorchCall(step, known, args, kwargs), args, kwargs)
+            except BaseException as error:
+                hide_own_frames(error, step)
+                raise
+
+        return watched
+
+    def offer(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """For trainers: this call can repeat the coming forward and backward pass."""
+        if not replaying() and explain.watched_call() is None:
+            take_up_edits()
+            thread.call = TorchCall(step, self.offered.read(step), args, kwargs)
+
+    def observe(self, loss: torch.Tensor | float) -> None:
+        if isinstance(loss, torch.Tensor):
+            with explain.paused():
+                loss = scalar(loss if loss.is_floating_point() else loss.float())
+        if not replaying():
+            self.observed.add(loss)
+
+    def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
+        with explain.paused():
+            super().report(pending, source)
+        if isinstance(source, UpdateReplay):
+            source.after_report()  # Only now is it known whether the next steps are traced.
+
+
+def _run_watched(call: TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The step gets its arguments themselves, while the call keeps copies of their containers."""
+    passes = thread.passes
+    with call:
+        thread.call, call.is_running = call, True
+        try:
+            result = call.function(*args, **kwargs)
+        finally:
+            thread.call, call.is_running = None, False
+    if passes == thread.passes and open_loss(result) is not None:
+        call.leaves_backward = True
+        thread.call = call
+    return result

@@ -1,0 +1,46 @@
+"""What the adapter keeps for each thread."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.utils.module_tracker import ModuleTracker
+
+from nanguard.backends.torch._arrays.deferred import Pending
+from nanguard.core.stats import ScanResult
+from nanguard.guard.recorder import Recorder
+from nanguard.guard.step import StepCall
+
+# Reentrant checkpointing starts backward passes within the real one.
+inside_backward: Callable[[], bool] = functools.partial(getattr, ModuleTracker(), "is_bw")
+
+
+class Clipping(NamedTuple):
+    """One call of `clip_by_global_norm`."""
+
+    ids: list[int]  # of the gradients
+    before: ScanResult | Pending  # their scan
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # Set during an update, so that `super().step()` and a wrapper's inner optimizer pass.
+        self.updating = False
+        self.passes = 0  # backward passes so far
+        self.unscaled: list[torch.Tensor] = []  # losses that went through a GradScaler
+        self.clips = 0  # calls of `clip_by_global_norm` so far
+        self.recent_clips: list[Clipping] = []
+
+        # `_protect` writes none of these.
+        self.call: StepCall | None = None  # that can repeat the coming backward pass
+        self.recorder: Recorder | None = None  # of the real steps, while they are traced
+        self.tracer: object = None  # the `Tracer` that starts and stops that recorder
+        self.tracer_waits = False  # for training to go on after an evaluation
+        self.updates_to_pass = 0  # before a replay ends
+
+
+thread = _Thread()
