@@ -3,6 +3,7 @@ import csv
 import json
 import math
 import pickle
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -17,6 +18,8 @@ from torch import nn
 import nanguard
 from nanguard import NonFiniteError, Policy
 from nanguard.integrations.lightning import GuardCallback
+from nanguard.integrations.lightning._patches import PATCHES
+from nanguard.patching import patches
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -305,3 +308,40 @@ def test_nanguard_run_attaches_it_on_two_ranks_of_the_older_package(run_script, 
     assert [(each["step"], each["rank"]) for each in incidents] == [(1, 1), (2, 1)]
     for found in (each["diagnosis"] for each in incidents):
         assert (found["op"], found["file"], found["rows"]) == ("log", "train.py", [1])
+
+
+def test_every_probe_fires():
+    assert [each.target for each in PATCHES if not each.fires()] == []
+
+
+def test_uninstall_removes_the_added_callback_and_every_patch():
+    nanguard.uninstall()  # Earlier tests' callbacks are garbage, and this removes their patches.
+    places = [each.locate() for each in PATCHES if each.module in sys.modules]
+    before, in_force, seen = [getattr(*each) for each in places], patches.applied(), []
+    assert set(PATCHES).isdisjoint(in_force)
+
+    nanguard.install(on_incident=seen.append)
+    try:
+        trainer = fit(Model(), batches(bad=[2]))
+    finally:
+        nanguard.uninstall()
+
+    assert [(each.step, each.diagnosis.rows) for each in seen] == [(2, [ROW])]
+    assert not any(isinstance(each, GuardCallback) for each in trainer.callbacks)
+    assert [getattr(*each) for each in places] == before
+    assert set(patches.applied()) <= set(in_force)
+    trainer = fit(Model(), batches(bad=[2]))
+    assert not nanguard.scan(trainer.lightning_module).finite
+
+
+def test_a_callback_pickled_by_an_earlier_release_loads_and_guards():
+    """The file holds `GuardCallback(Policy(patience=2))`, after one bad step."""
+    stored = (Path(__file__).parent / "data" / "lightning_callback_v1.pickle").read_bytes()
+    assert b"nanguard.integrations._escort" in stored
+    callback = pickle.loads(stored)
+
+    trainer = fit(Model(), batches(bad=[2]), callback)
+
+    assert nanguard.scan(trainer.lightning_module).finite
+    assert [each.step for each in callback.guard.incidents] == [0, 3]
+    assert callback.guard.incidents[1].diagnosis.rows == [ROW]

@@ -1,5 +1,8 @@
 import json
 import math
+import pickle
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import nanguard
 from nanguard import NonFiniteError, Policy
 from nanguard.integrations.transformers import GuardCallback
+from nanguard.integrations.transformers._patches import PATCHES
+from nanguard.patching import patches
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -236,3 +241,40 @@ def test_nanguard_run_attaches_it_and_defers_to_the_scripts_guard(run_script, tm
     assert [(each["op"], each["file"], each["rows"]) for each in found] == [
         ("log", "train.py", [1])
     ] * 2
+
+
+def test_every_probe_fires():
+    assert [each.target for each in PATCHES if not each.fires()] == []
+
+
+def test_uninstall_removes_the_added_callback_and_every_patch(tmp_path):
+    nanguard.uninstall()  # Earlier tests' callbacks are garbage, and this removes their patches.
+    places = [each.locate() for each in PATCHES if each.module in sys.modules]
+    before, in_force, seen = [getattr(*each) for each in places], patches.applied(), []
+    assert set(PATCHES).isdisjoint(in_force)
+
+    nanguard.install(on_incident=seen.append)
+    try:
+        trainer = train(tmp_path, samples(bad=[2]))
+    finally:
+        nanguard.uninstall()
+
+    assert [(each.step, each.diagnosis.rows) for each in seen] == [(2, [ROW])]
+    assert not any(isinstance(each, GuardCallback) for each in trainer.callback_handler.callbacks)
+    assert [getattr(*each) for each in places] == before
+    assert set(patches.applied()) <= set(in_force)
+    trainer = train(tmp_path, samples(bad=[2]))
+    assert not nanguard.scan(trainer.model).finite
+
+
+def test_a_callback_pickled_by_an_earlier_release_loads_and_guards(tmp_path):
+    """The file holds `GuardCallback(Policy(patience=2))`, after one bad step."""
+    stored = (Path(__file__).parent / "data" / "transformers_callback_v1.pickle").read_bytes()
+    assert b"nanguard.integrations._escort" in stored
+    callback = pickle.loads(stored)
+
+    trainer = train(tmp_path, samples(bad=[2]), callback)
+
+    assert nanguard.scan(trainer.model).finite
+    assert [each.step for each in callback.guard.incidents] == [0, 3]
+    assert callback.guard.incidents[1].diagnosis.rows == [ROW]

@@ -1,4 +1,4 @@
-"""Patching cannot be undone, so these scripts run in processes of their own."""
+"""Unmodified scripts under `nanguard run`, each in a process of its own."""
 
 import json
 import subprocess

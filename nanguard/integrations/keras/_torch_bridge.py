@@ -13,7 +13,7 @@ from nanguard.integrations.keras._optimizers import build, core_of, loss_scale, 
 from nanguard.integrations.keras._variables import by_name
 
 
-class Facade(torch.nn.Module):
+class ModuleView(torch.nn.Module):
     """Keras makes a parameter of every variable. Here those that nobody trains are buffers."""
 
     def __init__(self, model: keras.Model) -> None:
@@ -26,7 +26,7 @@ class Facade(torch.nn.Module):
                 self.register_buffer(name.replace(".", "_"), variable.value.detach())
 
 
-class Bridge(torch.optim.Optimizer):
+class OptimizerView(torch.optim.Optimizer):
     """Its step calls `apply`, the method of a built Keras optimizer."""
 
     def __init__(self, optimizer: Any, apply: Callable[..., Any]) -> None:

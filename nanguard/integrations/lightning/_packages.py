@@ -10,12 +10,12 @@ from typing import Any
 
 from nanguard.core.frameworks import require
 
-_NAMES = ("lightning.pytorch", "pytorch_lightning")
+NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def imported() -> list[ModuleType]:
     """Those in use, or else the one that is installed."""
-    found = [sys.modules[name] for name in _NAMES if sys.modules.get(name)]
+    found = [sys.modules[name] for name in NAMES if sys.modules.get(name)]
     if found:
         return found
     if importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):
@@ -23,5 +23,5 @@ def imported() -> list[ModuleType]:
     return [require("lightning.pytorch", "lightning")]
 
 
-def package_of(trainer: Any) -> ModuleType:
-    return next(each for each in imported() if isinstance(trainer, each.Trainer))
+def name_of(trainer: Any) -> str:
+    return next(each.__name__ for each in imported() if isinstance(trainer, each.Trainer))

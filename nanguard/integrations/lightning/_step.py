@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nanguard.backends.torch._guard import Guard
-from nanguard.guard.sandbox import replaying
-from nanguard.integrations._hooks import overridden
+from nanguard.backends.torch import Guard, _trainers
+from nanguard.guard.step import replaying
 from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
+from nanguard.patching.patches import shadowed
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
             return step(*args, **kwargs)
 
     if module.automatic_optimization:
-        guard._offer(Rerun(forward_and_backward, module.training_step), args, kwargs)
+        _trainers.offer(guard, Rerun(forward_and_backward, module.training_step), args, kwargs)
         return step(*args, **kwargs)
     return guard.watch(Rerun(with_its_updates, module.training_step))(*args, **kwargs)
 
@@ -43,10 +43,10 @@ def run(
 def _unnoticed(trainer: Any, module: Any) -> Iterator[None]:
     """Callbacks, loggers and the count of steps do not learn of a replay."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(overridden(trainer, "callbacks", []))
+        stack.enter_context(shadowed(trainer, "callbacks", []))
         for name in ("log", "log_dict"):
-            stack.enter_context(overridden(module, name, ignore))
+            stack.enter_context(shadowed(module, name, ignore))
         for optimizer in trainer.strategy._lightning_optimizers:
             for name in ("_on_before_step", "_on_after_step"):
-                stack.enter_context(overridden(optimizer, name, ignore))
+                stack.enter_context(shadowed(optimizer, name, ignore))
         yield

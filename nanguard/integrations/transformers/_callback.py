@@ -1,30 +1,24 @@
-"""The callback, and the hooks for what a callback cannot reach: the step, the log, each save."""
+"""The callback. The step, the log and each save are out of its reach: see `_patches.py`."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
-from nanguard.backends.torch._guard import Guard
-from nanguard.backends.torch._internals import unrecorded
-from nanguard.backends.torch._scene import keep_attributes
+from nanguard.backends.torch import Guard
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
-from nanguard.integrations._escort import Escort
-from nanguard.integrations._hooks import hook, overridden
-from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
+from nanguard.integrations._trainer_guard import TrainerGuard, restore_callback
+from nanguard.patching.patches import Moment
 
 # Not as an `ExportableState`: the Trainer restores one only on request, and by making a new
 # callback, without its `on_incident`.
-_KEY = "nanguard"
-_WEIGHT_FILES = ("*.safetensors", "*model*.bin")
+STATE_KEY = "nanguard"
+
+CALLBACK = Moment("a `GuardCallback` is made")
 
 
 class GuardCallback(TrainerCallback):
@@ -41,22 +35,26 @@ class GuardCallback(TrainerCallback):
         out: str | os.PathLike[str] | None = None,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
-        self._escort = Escort(policy, out, on_incident)
-        install()
+        self._trainer_guard = TrainerGuard(policy, out, on_incident)
+        CALLBACK.apply(self._trainer_guard)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_callback(self, state)
+        CALLBACK.apply(self._trainer_guard)
 
     @property
     def guard(self) -> Guard:
-        return self._escort.guard
+        return self._trainer_guard.guard
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = state.stateful_callbacks.pop(_KEY, None)
+        saved = state.stateful_callbacks.pop(STATE_KEY, None)
         if saved is not None:
-            self._escort.resume(saved)
+            self._trainer_guard.resume(saved)
         self.on_step_begin(args, state, control, **kwargs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer = kwargs["optimizer"]
-        self._escort.follow([optimizer], kwargs["model"], getattr(optimizer, "scaler", None))
+        self._trainer_guard.follow([optimizer], kwargs["model"], getattr(optimizer, "scaler", None))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Withdrawn here, other callbacks are not told of a checkpoint that does not exist.
@@ -65,7 +63,7 @@ class GuardCallback(TrainerCallback):
     on_epoch_end = on_step_end
 
     def _may_save(self, state: Any) -> bool:
-        return self._escort.may_save(
+        return self._trainer_guard.may_save(
             f"no checkpoint is saved at step {state.global_step}; the earlier ones are kept"
         )
 
@@ -73,77 +71,3 @@ class GuardCallback(TrainerCallback):
 def callback_of(trainer: Any) -> GuardCallback | None:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
     return next((each for each in callbacks if isinstance(each, GuardCallback)), None)
-
-
-@functools.cache
-def install() -> None:
-    """Callbacks are never shown their trainer. Without the callback these hooks do nothing."""
-    hook(Trainer, "train", _on_train)
-    hook(Trainer, "log", _on_log)
-    hook(Trainer, "save_model", _on_save_model)
-    # Private, but the one place that all checkpoints pass, and that deletes the older ones.
-    hook(Trainer, "_save_checkpoint", _on_save_checkpoint)
-
-
-def _on_train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    callback = callback_of(trainer)
-    if callback is None:
-        return original(trainer, *args, **kwargs)
-    # On the instance, since subclasses override this method.
-    step = functools.partial(_training_step, callback, trainer, trainer.training_step)
-    with overridden(trainer, "training_step", step):
-        return original(trainer, *args, **kwargs)
-
-
-def _training_step(
-    callback: GuardCallback,
-    trainer: Any,
-    step: Any,
-    model: Any,
-    inputs: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    def again(batch: Any) -> None:
-        with contextlib.ExitStack() as undo:
-            with unrecorded():
-                keep_attributes(trainer, undo)
-            with overridden(trainer, "log", ignore), on_this_rank(model):
-                step(model, batch, *args, **kwargs)
-
-    callback.guard._offer(Rerun(again, trainer.compute_loss), (inputs,), {})
-    return step(model, inputs, *args, **kwargs)
-
-
-def _on_log(original: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-    callback = callback_of(trainer)
-    if callback is not None and not {"loss", "train_loss"}.isdisjoint(logs):
-        # A copy: the last one is also the metrics that `train` returns.
-        logs = {**logs, **callback.guard._counters()}
-    return original(trainer, logs, *args, **kwargs)
-
-
-def _on_save_checkpoint(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    callback = callback_of(trainer)
-    if callback is not None:
-        if not callback._may_save(trainer.state):
-            return
-        trainer.state.stateful_callbacks[_KEY] = callback.guard.state_dict()
-    original(trainer, *args, **kwargs)
-
-
-def _on_save_model(
-    original: Any, trainer: Any, output_dir: Any = None, _internal_call: bool = False, **kwargs: Any
-) -> Any:
-    callback, folder = callback_of(trainer), Path(output_dir or trainer.args.output_dir)
-    if callback is not None and not _internal_call and _holds_a_model(folder):
-        aside = folder / "poisoned"
-        outcome = f"the model in {folder} is kept as it was; this one goes to {aside}"
-        # Scripts often save from the first rank alone, so the ranks must not confer.
-        if not callback._escort.may_save(outcome, confer=False):
-            output_dir = str(aside)
-    return original(trainer, output_dir, _internal_call, **kwargs)
-
-
-def _holds_a_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
