@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import FEATURES, Run
+from flax.training.dynamic_scale import DynamicScale
+from harness import FEATURES, Probe, Run
 
 from nanguard.backends.jax import Guard, clip_by_global_norm
 
@@ -59,7 +60,51 @@ class JitRun(Run):
         self.params["w"] = jnp.array(w, jnp.float32)
 
 
+@jax.custom_vjp
+def with_gradient(w, gradient):
+    return jnp.float32(1)
+
+
+with_gradient.defvjp(lambda w, gradient: (jnp.float32(1), gradient), lambda g, ct: (ct * g, None))
+
+
+class EagerProbe(Probe):
+    """Without `jit`, the gate is a program of its own, and the host brings it the losses."""
+
+    Guard = Guard
+    has_loss_scale = False
+    compile = staticmethod(lambda step: step)
+
+    def __init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None):
+        plain = optax.sgd(1.0) if adam_epsilon is None else optax.adam(1.0, eps=adam_epsilon)
+        tx = guard.protect(plain)
+        self.opt_state = tx.init(jnp.zeros(3))
+        differentiate = (DynamicScale(scale=loss_scale) if loss_scale else jax).value_and_grad
+
+        def step(w, opt_state, gradient, observed):
+            grads = differentiate(with_gradient)(w, gradient)[-1]
+            if max_norm:
+                grads = clip_by_global_norm(grads, max_norm)[0]
+            for loss in observed:
+                guard.observe(loss)
+            updates, opt_state = tx.update(grads, opt_state, w)
+            return optax.apply_updates(w, updates), opt_state
+
+        self._step = guard.watch(self.compile(step))
+
+    def step(self, gradient, observe=()):
+        given = jnp.zeros(3), self.opt_state, jnp.array(gradient, jnp.float32), list(observe)
+        w, self.opt_state = self._step(*given)
+        return np.array(w)
+
+
+class JitProbe(EagerProbe):
+    has_loss_scale = True
+    compile = staticmethod(jax.jit)
+
+
 RUNS = {"jax": JitRun}
+PROBES = {"jit": JitProbe, "eager": EagerProbe}
 
 
 def clip(arrays, max_norm):

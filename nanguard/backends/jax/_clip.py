@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nanguard.backends.jax import _measure
-from nanguard.backends.jax._markers import is_inexact
+from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._protect import measure
 from nanguard.core.rules import check_max_norm
 
 # Each clipped gradient that is alive, by its id, to what it was before.
@@ -44,7 +44,7 @@ def before_clipping(gradients: Sequence[Any]) -> list[Any]:
 
 @jax.jit
 def _clip(gradients: list[Any], max_norm: Any) -> tuple[list[Any], Any]:
-    unit, ratio = _measure.finite_norm(gradients)
+    unit, ratio = measure.finite_norm(gradients)
     over = unit * ratio > max_norm
     # The factor itself can be too small for the dtype, and XLA would multiply its parts out.
     root = jnp.where(over, jnp.sqrt(max_norm / ratio) / jnp.sqrt(unit), 1)

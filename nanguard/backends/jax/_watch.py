@@ -1,4 +1,4 @@
-"""`Guard.watch`: what only the host can see of a step, namely its arguments and its result."""
+"""`Guard.watch`: checks what only the host can see of a step, its arguments and its result."""
 
 from __future__ import annotations
 
@@ -6,31 +6,30 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
-
-from nanguard.backends.jax import _gradients, _internals, _snapshot
-from nanguard.backends.jax._calls import Attempt, is_deleted, thread
-from nanguard.backends.jax._carried import Carried, loss_in
-from nanguard.core.measurements import Fault, Measurements
-from nanguard.diagnosis.investigator import Replay
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._explain.replay import StepReplay
+from nanguard.backends.jax._leaves import is_deleted
+from nanguard.backends.jax._protect.carried import CarriedState, loss_in
+from nanguard.backends.jax._protect.gradients import marking_gradients
+from nanguard.backends.jax._protect.snapshot import capture
+from nanguard.backends.jax._thread import UpdateCall, WatchedCall, report, thread
+from nanguard.core.measurements import Measurements
 from nanguard.guard.losses import loss_value
 from nanguard.guard.reachable import ReachableNames
-from nanguard.reporting.reporter import Batch
-
-if TYPE_CHECKING:
-    from nanguard.backends.jax._guard import Guard
+from nanguard.guard.supervisor import Report, Supervisor
+from nanguard.patching.tracebacks import hide_own_frames
 
 
-class Watched:
+class WatchedStep:
     """A step under a guard. A jitted one keeps `lower` and its other attributes."""
 
-    def __init__(self, guard: Guard, step: Callable[..., Any]) -> None:
+    def __init__(self, supervisor: Supervisor, step: Callable[..., Any]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._guard, self._step = guard, step
-        self._scope = ReachableNames(step)
-        self._whole = False  # whether the last step was one compiled function
+        self._supervisor, self._step = supervisor, step
+        self._reachable = ReachableNames(step)
+        self._compiled_whole = False  # whether the last call's graphs had all of its state
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_step"), name)
@@ -39,88 +38,76 @@ class Watched:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.attempts is not None or not _internals.at_top_level():
-            with _gradients.look():
-                return self._step(*args, **kwargs)
-        carried = Carried((args, kwargs), None if self._whole else self._scope)
-        attempts = thread.attempts = []
-        thread.batch = functools.partial(_surviving, args, kwargs)
         try:
-            with _gradients.look():
+            if WatchedCall.running() is not None or not _internals.at_top_level():
+                with marking_gradients():
+                    return self._step(*args, **kwargs)
+            state = CarriedState((args, kwargs), None if self._compiled_whole else self._reachable)
+            with WatchedCall(self._step, args, kwargs) as call, marking_gradients():
                 result = self._step(*args, **kwargs)
-        finally:
-            thread.attempts = thread.batch = None
-        if not attempts:
-            return result
-        self._whole, loss = all(each.program.whole for each in attempts), None
-        with self._guard._shield("reading the step's result"):
+            return self._check(call, state, result) if call.updates else result
+        except BaseException as error:
+            hide_own_frames(error, self._step)
+            raise
+
+    def _check(self, call: WatchedCall, state: CarriedState, result: Any) -> Any:
+        loss = None
+        try:
             found = loss_in(result)
             loss = None if found is None else loss_value(found)
-        if self._whole and (not all(each.healthy for each in attempts) or _is_finite(loss)):
+        except Exception as error:
+            self._supervisor.warn_on_error.warn("reading the step's result", error)
+        self._compiled_whole = all(each.program.carries_weights for each in call.updates)
+        if self._compiled_whole and (
+            _is_finite(loss) or not all(each.healthy for each in call.updates)
+        ):
             return result
-        return self._finish(attempts, carried.after(result), loss, args, kwargs)
+        return self._finish(call, state.after(result), loss)
 
-    def _finish(self, attempts: list[Attempt], state: Carried, loss: Any, *batch: Any) -> Any:
+    def _finish(self, call: WatchedCall, state: CarriedState, loss: float | None) -> Any:
         """Does on the host what the graph does for a step that it sees whole."""
-        stations = list(dict.fromkeys(each.station for each in attempts))
+        updates = call.updates
+        optimizers = list(dict.fromkeys(each.optimizer for each in updates))
         # The arguments of a function that trains for an epoch are not the state before one step.
-        single = len(stations) == len(attempts) and not any(a.program.loops for a in attempts)
+        single = len(optimizers) == len(updates) and not any(each.program.loops for each in updates)
         undoable = single and bool(state.old) and not any(map(is_deleted, state.old))
-        for station in stations if undoable and not self._whole else ():
-            station.monitor.step -= 1  # the snapshot is of the state before this step
-            station.monitor.snapshot_if_due(lambda: _snapshot.capture(state.old))
-            station.monitor.step += 1
-        faults = [] if self._whole or not undoable else state.faults()
-        replay = functools.partial(self._replay, state, *batch)
-        judge_late(self._guard, attempts, loss, faults, undoable, replay, _surviving(*batch))
-        for station in stations:
-            snapshot, station.restored = station.restored, None
+        seen = Measurements(loss)
+        if undoable and not self._compiled_whole:
+            for optimizer in optimizers:
+                tracker = optimizer.tracker
+                tracker.snapshot_if_due(lambda: capture(state.old), step=tracker.step - 1)
+            seen.faults = state.faults()
+        judge_again(self._supervisor, updates, seen, StepReplay(call, state, undoable))
+        for optimizer in optimizers:
+            snapshot = optimizer.take_restored()
             if snapshot is not None and undoable:
                 return state.with_values(snapshot.replace(state.new))
-        if undoable and all(station.monitor.skipped for station in stations):
+        if undoable and all(each.tracker.skipped for each in optimizers):
             return state.with_values(state.old)
-        if faults and self._guard._policy.action == "sanitize":
-            return state.without(faults)
+        if seen.faults and self._supervisor.policy.action == "sanitize":
+            return state.without(seen.faults)
         return state.result
 
-    def _replay(self, state: Carried, args: Any, kwargs: Any) -> Any:
-        from nanguard.backends.jax._replay import replay_step
 
-        return replay_step(self._step, state, args, kwargs)
-
-
-def judge_late(
-    guard: Guard,
-    attempts: Sequence[Attempt],
-    loss: Any,
-    faults: Sequence[Fault] = (),
-    undoable: bool = False,
-    replay: Replay | None = None,
-    batch: Batch | None = None,
+def judge_again(
+    supervisor: Supervisor,
+    updates: Sequence[UpdateCall],
+    seen: Measurements,
+    source: StepReplay | None = None,
 ) -> None:
     """Judges a step again, where what it returned is bad although the graph saw nothing wrong."""
-    mine = [each for each in attempts if each.station.guard is guard and not each.program.loops]
-    if not mine or not all(each.healthy for each in attempts) or (_is_finite(loss) and not faults):
+    if (_is_finite(seen.loss) and not seen.faults) or not all(each.healthy for each in updates):
         return
-    station = mine[-1].station
-    monitor = station.monitor
-    monitor.step, monitor.state = monitor.step - 1, station.state_before
-    evidence = Measurements(loss, faults=faults)
-    guard._conclude(monitor, evidence, monitor.judge(evidence.reading()))
-    if not undoable:
-        monitor.skipped = False
-        if guard._cases[-1].action == "skip":
-            guard._cases[-1].action = "warn"  # the update has been made, and cannot be undone
-    guard._settle(replay=replay if undoable else None, batch=batch)
-
-
-def _surviving(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    """The arguments, with None for those that were donated."""
-
-    def alive(value: Any) -> Any:
-        return None if any(map(is_deleted, jax.tree.leaves(value))) else value
-
-    return tuple(map(alive, args)), {name: alive(value) for name, value in kwargs.items()}
+    mine = [
+        each
+        for each in updates
+        if each.optimizer.supervisor is supervisor and not each.program.loops
+    ]
+    if mine:
+        thread.last_updates = []  # so that observing the same loss does not count it twice
+        undone = source is not None and source.undoable
+        if pending := mine[-1].optimizer.tracker.revise_last(seen, undone=undone):
+            report([Report(supervisor, pending, source)])
 
 
 def _is_finite(loss: float | None) -> bool:

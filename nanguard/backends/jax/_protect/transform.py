@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
-import threading
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax import _internals, _markers
+from nanguard.backends.jax import _internals
 from nanguard.backends.jax._clip import before_clipping
-from nanguard.backends.jax._markers import Operands, Update, is_inexact, named_leaves
-from nanguard.backends.jax._station import Station
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.markers import Operands, UpdateTag
+from nanguard.backends.jax._leaves import Shapes, is_inexact, named_leaves
+from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._thread import thread
 from nanguard.core.sites import current_site
-
-if TYPE_CHECKING:
-    from nanguard.backends.jax._guard import Guard
-
-
-class _Nesting(threading.local):
-    depth = 0  # of transformations that are running inside one another
-    claimed = False  # whether the script's own guard has been met inside the outermost
+from nanguard.guard.supervisor import Supervisor
+from nanguard.patching.tracebacks import hide_own_frames
 
 
-nesting = _Nesting()
-
-
-class Ward:
+class GuardedTransform:
     """A transformation or a gradient function under a guard."""
 
-    def __init__(self, guard: Guard, *, automatic: bool = False) -> None:
-        self.guard = guard
+    def __init__(self, supervisor: Supervisor, *, automatic: bool = False) -> None:
+        self._supervisor = supervisor
         self._automatic = automatic
-        self._stations: dict[Any, Station] = {}
+        self._optimizers: dict[Any, ProtectedOptimizer] = {}
 
     def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _internals.at_top_level():
             names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
-            if (station := self._stations.get(_signature(names, leaves))) is not None:
-                station.start_afresh()
+            if (optimizer := self._optimizers.get(_signature(names, leaves))) is not None:
+                optimizer.start_new_model()
         return nested(init, *args, **kwargs)
 
     def update(
@@ -50,19 +44,21 @@ class Ward:
         names, gradients = named_leaves(updates)
         if not gradients:
             return nested(update, updates, state, *args, **kwargs)
-        nesting.claimed = not self._automatic
-        station = self._station(names, gradients)
-        entered = _markers.mark(_markers.ENTER, Update(station), gradients)
+        thread.met_user_guard = not self._automatic
+        optimizer = self._optimizer(names, gradients)
+        unclipped = before_clipping(gradients)
+        shown = [*gradients, *unclipped] if optimizer.policy.spike == "clip" else gradients
+        entered = markers.mark(markers.ENTER, UpdateTag(optimizer, (len(gradients),)), shown)
         changes, new_state = nested(update, _replace(updates, entered), state, *args, **kwargs)
-        if self._automatic and nesting.claimed:
+        if self._automatic and thread.met_user_guard:
             return changes, new_state
 
         names, steps = named_leaves(changes)  # `optax.lookahead` gives more than it takes
         params = _aligned(args[0] if args else kwargs.get("params"), names, steps)
         entries = list(_entries(new_state, state))
         new, old = [each.new for each in entries], [each.old for each in entries]
-        given = Operands(steps, new, old, gradients, before_clipping(gradients), params)
-        results = _leave(station, given, names, state_names=tuple(each.name for each in entries))
+        given = Operands(steps, new, old, gradients, unclipped, params)
+        results = _leave(optimizer, given, names, state_names=tuple(each.name for each in entries))
         leaves, structure = jax.tree.flatten(new_state)
         for entry, leaf in zip(entries, results[len(steps) :], strict=True):
             leaves[entry.place] = leaf
@@ -73,28 +69,68 @@ class Ward:
         names, leaves = named_leaves(gradients)
         if not leaves:
             return gradients
-        station, tentative = self._station(names, leaves), self._automatic
-        entered = _markers.mark(_markers.ENTER, Update(station, tentative=tentative), leaves)
+        optimizer, tentative = self._optimizer(names, leaves), self._automatic
+        entered = markers.mark(
+            markers.ENTER, UpdateTag(optimizer, (len(leaves),), tentative=tentative), leaves
+        )
         given = Operands(entered, [], [], leaves, [], _aligned(params, names, leaves))
-        return _replace(gradients, _leave(station, given, names, bare=True, tentative=tentative))
+        return _replace(
+            gradients, _leave(optimizer, given, names, hand_written=True, tentative=tentative)
+        )
 
-    def _station(self, names: list[str], gradients: list[Any]) -> Station:
+    def _optimizer(self, names: list[str], gradients: list[Any]) -> ProtectedOptimizer:
         key = _signature(names, gradients)
-        if key not in self._stations:
-            self._stations[key] = Station(self.guard, _shown(names), key[1])
-        return self._stations[key]
+        if key not in self._optimizers:
+            self._optimizers[key] = ProtectedOptimizer(self._supervisor, _shown(names), key[1])
+        return self._optimizers[key]
+
+
+class GuardedFunction:
+    """`init` or `update` of a protected transformation. Copies of a train state share it."""
+
+    def __init__(self, guarded: Callable[..., Any], function: Callable[..., Any]) -> None:
+        self._guarded, self._function = guarded, function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._guarded(self._function, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error, self._function)
+            raise
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GuardedFunction:
+        return self
+
+
+class _Transformation(NamedTuple):
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+
+
+def with_functions(tx: Any, init: Callable[..., Any], update: Callable[..., Any]) -> Any:
+    """A copy of `tx` of the same type: optax goes by that, and `MultiSteps` has more methods."""
+    if isinstance(tx, tuple) and hasattr(tx, "_replace"):
+        return tx._replace(init=init, update=update)
+    try:
+        twin = copy.copy(tx)
+        if twin is tx:  # a class
+            return _Transformation(init, update)
+        twin.init, twin.update = init, update
+    except (AttributeError, TypeError):
+        return _Transformation(init, update)
+    return twin
 
 
 def nested(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a transformation's function, so that `nanguard run` leaves its parts alone."""
-    nesting.depth += 1
+    thread.transform_depth += 1
     try:
         return function(*args, **kwargs)
     finally:
-        nesting.depth -= 1
+        thread.transform_depth -= 1
 
 
-def _signature(names: list[str], leaves: list[Any]) -> tuple[tuple[str, ...], _markers.Shapes]:
+def _signature(names: list[str], leaves: list[Any]) -> tuple[tuple[str, ...], Shapes]:
     return tuple(names), tuple(leaf.shape for leaf in leaves)
 
 
@@ -102,9 +138,13 @@ def _shown(names: list[str]) -> tuple[str, ...]:
     return tuple(name or "params" for name in names)
 
 
-def _leave(station: Station, given: Operands, names: list[str], **details: Any) -> list[Any]:
-    tag = Update(station, tuple(map(len, given)), _shown(names), site=current_site(), **details)
-    return _markers.mark(_markers.LEAVE, tag, [each for group in given for each in group])
+def _leave(
+    optimizer: ProtectedOptimizer, given: Operands, names: list[str], **details: Any
+) -> list[Any]:
+    tag = UpdateTag(
+        optimizer, tuple(map(len, given)), _shown(names), site=current_site(), **details
+    )
+    return markers.mark(markers.LEAVE, tag, [each for group in given for each in group])
 
 
 def _replace(tree: Any, inexact: Sequence[Any]) -> Any:

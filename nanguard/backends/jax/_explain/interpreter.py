@@ -3,49 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax import _markers, _shards
-from nanguard.backends.jax._graph import Graph, Node, Slot, bodies_of, inline
-from nanguard.backends.jax._provenance import Provenance, link_derivatives, provenance
-from nanguard.backends.jax._rewrite import split_scan, split_while
-from nanguard.backends.jax._vocabulary import NEUTRAL
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import Graph, Node, Slot, bodies_of, inline
+from nanguard.backends.jax._compile.operations import NEUTRAL
+from nanguard.backends.jax._compile.rewrite import split_scan, split_while
+from nanguard.backends.jax._explain import shards
+from nanguard.backends.jax._explain.provenance import Provenance, link_derivatives, provenance
+from nanguard.backends.jax._explain.values import Place, Run, TracedArray
 from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
-_TARGETS = {_markers.LOSS: Role.LOSS, _markers.GRADIENTS: Role.GRADIENT}
+_TARGETS = {markers.LOSS: Role.LOSS, markers.GRADIENTS: Role.GRADIENT}
 # Operations that people know by the library function that they called, not by the primitive.
 _KNOWN_BY_CALL = frozenset({"where", "gather", "max", "solve", "decomposition", "other"})
 _UNHELPFUL = frozenset({"op", "deferring_binary_op", "wrapper", "wrapped", "call", "getitem"})
-
-
-@dataclass(eq=False)
-class Held:
-    """An array, and its place in the trace."""
-
-    array: Any
-    value: Value
-    parts: Sequence[Held] = ()  # the iterations that a `scan` stacked
-
-
-class Place(NamedTuple):
-    context: str | None = None  # such as "in iteration 3 of scan"
-    sharded: bool = False  # on one device's part of a `shard_map`
-
-    def within(self, context: str) -> Place:
-        return self._replace(context=", ".join(filter(None, (context, self.context))))
-
-
-# One device's run, which pauses at each collective until the others have come as far.
-Run = Generator[tuple[Node, list[Held]], list[Held], list[Held]]
 
 
 class Interpreter:
@@ -54,23 +34,25 @@ class Interpreter:
         self.graphs: dict[Node, list[Graph]] = {}
         self._origins: list[Provenance] = []
         self._provenance = functools.cache(provenance)
-        self._constants: dict[Slot, Held] = {}
+        self._constants: dict[Slot, TracedArray] = {}
 
-    def leaf(self, array: Any, role: str | None = None, name: str = "") -> Held:
+    def leaf(self, array: Any, role: str | None = None, name: str = "") -> TracedArray:
         """Without a role: a literal or a mask is the program's, and the rest is data."""
         value = self.trace.leaf(_plain(array), role or "input", name)
         if role is None and (not value.shape or value.stats.neginf > sum(value.stats[:2]) == 0):
             value.role = "constant"
-        return Held(array, value)
+        return TracedArray(array, value)
 
     def finish(self) -> Trace:
         link_derivatives(self.trace, self._origins)
         return self.trace
 
-    def evaluate(self, graph: Graph, args: Sequence[Held], place: Place) -> list[Held]:
-        return _shards.alone(self.run(graph, args, place))
+    def evaluate(
+        self, graph: Graph, args: Sequence[TracedArray], place: Place
+    ) -> list[TracedArray]:
+        return shards.alone(self.run(graph, args, place))
 
-    def run(self, graph: Graph, args: Sequence[Held], place: Place) -> Run:
+    def run(self, graph: Graph, args: Sequence[TracedArray], place: Place) -> Run:
         held = dict(zip(graph.ins, args, strict=True))
         last_use = {slot: node for node in graph.nodes for slot in (*node.outs, *node.ins)}
         results = set(graph.outs)
@@ -82,7 +64,7 @@ class Interpreter:
                     held.pop(slot, None)
         return [self._read(held, slot) for slot in graph.outs]
 
-    def step(self, node: Node, operands: list[Held], place: Place) -> Run:
+    def step(self, node: Node, operands: list[TracedArray], place: Place) -> Run:
         if node.kind is not None:
             return self.marker(node, operands)
         if node.op in _CALLS:
@@ -95,28 +77,28 @@ class Interpreter:
             branch = self._bodies(node)[int(operands[0].array)]
             return (yield from self.run(branch, operands[1:], place))
         if node.op == "shard_map":
-            return _shards.run_on_devices(self, node, self._bodies(node)[0], operands, place)
-        if place.sharded and _shards.is_collective(node):
+            return shards.run_on_devices(self, node, self._bodies(node)[0], operands, place)
+        if place.sharded and shards.is_collective(node):
             return (yield node, operands)
         return self.primitive(node, operands, place)
 
-    def marker(self, node: Node, operands: list[Held]) -> list[Held]:
+    def marker(self, node: Node, operands: list[TracedArray]) -> list[TracedArray]:
         tag = node.params["tag"]
-        if node.kind == _markers.PARAMETERS:
+        if node.kind == markers.PARAMETERS:
             for name, each in zip(tag, operands, strict=True):
                 _declare_parameter(each.value, name)
         elif node.kind in _TARGETS:
             for each in operands:
                 self.trace.target(_TARGETS[node.kind], each.value)
-        kept = _markers.passed_on(operands, node.params["kind"], tag)
-        if node.kind != _markers.LEAVE or all(each.value.stats.finite for each in operands):
+        kept = markers.passed_on(operands, node.params["kind"], tag)
+        if node.kind != markers.LEAVE or all(each.value.stats.finite for each in operands):
             return kept
-        arrays = _markers.withhold_if_bad(*(each.array for each in operands), **node.params)
+        arrays = markers.withhold_if_bad(*(each.array for each in operands), **node.params)
         pairs = zip(kept, arrays, strict=True)
         return [self.record(node, "where", [old], [new], Place())[0] for old, new in pairs]
 
-    def primitive(self, node: Node, operands: list[Held], place: Place) -> list[Held]:
-        bind = functools.partial(_shards.bind_unsharded, node) if place.sharded else node.bind
+    def primitive(self, node: Node, operands: list[TracedArray], place: Place) -> list[TracedArray]:
+        bind = functools.partial(shards.bind_unsharded, node) if place.sharded else node.bind
         arrays = bind([each.array for each in operands])
         op = NEUTRAL.get(node.op, "other" if operands else "constant")
         if node.op == "integer_pow":
@@ -128,11 +110,11 @@ class Interpreter:
         self,
         node: Node,
         op: str,
-        operands: Sequence[Held],
+        operands: Sequence[TracedArray],
         arrays: Sequence[Any],
         place: Place,
         remap: Remap | None = None,
-    ) -> list[Held]:
+    ) -> list[TracedArray]:
         origin = self._provenance(node)
         known = op in vocabulary.REDUCTIONS or op == "transpose"
         record = self.trace.record(
@@ -152,9 +134,9 @@ class Interpreter:
         if op == "log" and "logsumexp" in origin.functions and operands[0].value.stats.finite:
             record.finding = Finding("all-masked", "every term of a logsumexp is masked")
         self._origins.append(origin)
-        return list(map(Held, arrays, record.outputs))
+        return list(map(TracedArray, arrays, record.outputs))
 
-    def _read(self, held: dict[Slot, Held], slot: Slot) -> Held:
+    def _read(self, held: dict[Slot, TracedArray], slot: Slot) -> TracedArray:
         if slot.constant and slot not in self._constants:
             self._constants[slot] = self.leaf(slot.value)
         return self._constants[slot] if slot.constant else held[slot]
@@ -165,10 +147,10 @@ class Interpreter:
             self.graphs[node] = [inline(body, callers) for body in bodies_of(node.eqn)]
         return self.graphs[node]
 
-    def _scan(self, node: Node, operands: list[Held], place: Place) -> Run:
+    def _scan(self, node: Node, operands: list[TracedArray], place: Place) -> Run:
         consts, carry, xs = split_scan(node, operands)
         body, length = self._bodies(node)[0], node.params["length"]
-        rows: dict[int, list[Held]] = {}
+        rows: dict[int, list[TracedArray]] = {}
         for at in reversed(range(length)) if node.params["reverse"] else range(length):
             inside = place.within(f"in iteration {at} of scan")
             given = [self._item(node, each, at, inside) for each in xs]
@@ -182,13 +164,13 @@ class Interpreter:
             ys[-1].parts = parts
         return [*carry, *ys]
 
-    def _item(self, node: Node, whole: Held, at: int, place: Place) -> Held:
+    def _item(self, node: Node, whole: TracedArray, at: int, place: Place) -> TracedArray:
         if whole.parts:  # as saved by the forward loop, for the backward one
             return whole.parts[at]
         item = whole.array[at]
         return self.record(node, "move", [whole], [item], place, functools.partial(_pick, at))[0]
 
-    def _while(self, node: Node, operands: list[Held], place: Place) -> Run:
+    def _while(self, node: Node, operands: list[TracedArray], place: Place) -> Run:
         tested, consts, carry = split_while(node, operands)
         test, body = self._bodies(node)
         count = 0
@@ -201,7 +183,7 @@ class Interpreter:
             results = yield from self.run(body, [*consts, *carry], inside)
             if not lanes.all():  # under `vmap`, lanes that are done keep their values
                 for at, (new, old) in enumerate(zip(results, carry, strict=True)):
-                    kept = _markers.choose(lanes, new.array, old.array)
+                    kept = markers.choose(lanes, new.array, old.array)
                     results[at] = self.record(node, "where", [new, old], [kept], inside)[0]
             carry, count = results, count + 1
 
@@ -233,14 +215,14 @@ def _name(node: Node, op: str, origin: Provenance) -> str:
     )
 
 
-def _remap(node: Node, operands: Sequence[Held]) -> Remap:
+def _remap(node: Node, operands: Sequence[TracedArray]) -> Remap:
     indices = [None if each.value.dtype else each.array for each in operands]
 
     def remap(labels: list[np.ndarray | None]) -> list[Any]:
         given = [
             i if a is None else a.astype(np.float32) for i, a in zip(indices, labels, strict=True)
         ]
-        return _shards.bind_unsharded(node, given)
+        return shards.bind_unsharded(node, given)
 
     return remap
 

@@ -8,11 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanguard.backends.jax import _internals, _markers, _pairs
-from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors, bodies_of, inline, markers_of
-from nanguard.backends.jax._markers import Operands, Update
-from nanguard.backends.jax._pairs import Pair
-from nanguard.backends.jax._vocabulary import DEVICE_SUMS, ELEMENTWISE
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import (
+    Graph,
+    Node,
+    Slot,
+    ancestors,
+    bodies_of,
+    inline,
+    markers_of,
+)
+from nanguard.backends.jax._compile.markers import Operands, UpdateTag
+from nanguard.backends.jax._compile.operations import DEVICE_SUMS, ELEMENTWISE
+from nanguard.backends.jax._compile.pairs import BUFFER, Pair, dotted, find_pairs
+from nanguard.backends.jax._leaves import is_inexact
 
 CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 _RESCALING = frozenset({"mul", "div", "min", "max", "clamp", "convert_element_type"})
@@ -21,11 +31,11 @@ LARGE = 1 << 14
 
 
 @dataclass(eq=False)
-class Gate:
+class UpdatePlan:
     """One update, with everything that its decision looks at."""
 
     node: Node
-    tag: Update
+    tag: UpdateTag
     given: Operands  # of slots
     unclipped: list[Slot]  # the gradients before any clipping
     local: list[Slot]  # and before they were summed over devices
@@ -43,41 +53,41 @@ class Gate:
 
 
 @dataclass(eq=False)
-class Plan:
+class JaxprPlan:
     """For one jaxpr: the whole step, or the body of a loop, a branch or a `shard_map`."""
 
     graph: Graph
-    bodies: dict[Node, list[Plan]]
+    bodies: dict[Node, list[JaxprPlan]]
     pairs: list[Pair]
-    gates: dict[Node, Gate]
+    gates: dict[Node, UpdatePlan]
 
-    def walk(self) -> Iterator[Plan]:
+    def walk(self) -> Iterator[JaxprPlan]:
         yield self
         for plans in self.bodies.values():
             for plan in plans:
                 yield from plan.walk()
 
-    def all_gates(self) -> list[Gate]:
+    def all_gates(self) -> list[UpdatePlan]:
         return [gate for plan in self.walk() for gate in plan.gates.values()]
 
     def all_nodes(self) -> Iterator[Node]:
         return (node for plan in self.walk() for node in plan.graph.nodes)
 
 
-def plan_step(jaxpr: Any) -> Plan:
+def plan_step(jaxpr: Any) -> JaxprPlan:
     names = jaxpr.jaxpr.debug_info.safe_result_paths(len(jaxpr.jaxpr.outvars))
     return _plan(inline(jaxpr), [name or "" for name in names], None)
 
 
-def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | None) -> Plan:
+def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | None) -> JaxprPlan:
     bodies = {
         node: _plan_bodies(node)
         for node in graph.nodes
         if node.op in CONTROL_FLOW and markers_of(node.eqn)
     }
     inner = {node: _outer_pairs(node, plans) for node, plans in bodies.items()}
-    pairs = _pairs.find_pairs(graph, inner, names, carries)
-    leaves = [node for node in graph.nodes if node.kind == _markers.LEAVE]
+    pairs = find_pairs(graph, inner, names, carries)
+    leaves = [node for node in graph.nodes if node.kind == markers.LEAVE]
     gates = {node: _gate(node) for node in leaves}
     for node, gate in list(gates.items()):
         owned = [pair for pair in pairs if pair.owner is node]
@@ -85,22 +95,22 @@ def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | N
         descends = any(graph.ins[pair.old] in gate.given.params for pair in owned)
         if gate.tag.tentative and not descends:
             del gates[node]
-        elif gate.tag.bare and owned and set(node.outs).isdisjoint(graph.outs):
+        elif gate.tag.hand_written and owned and set(node.outs).isdisjoint(graph.outs):
             _judge_after_applying(graph, gate, owned)
     state = {graph.ins[pair.old] for pair in pairs}
     for gate in gates.values():
         _hoist(graph, gate)
-        gate.data = [s for s in graph.ins if s not in state and _markers.is_inexact(s.aval)]
+        gate.data = [s for s in graph.ins if s not in state and is_inexact(s.aval)]
         gate.buffers = _buffers_before(graph, gate, pairs)
         _defer(graph, gate)
         if gate.deferred:
             _find_tail(graph, gate)
         node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
         node.ins = [*node.ins, *gate.unclipped, *(s for _, *both in gate.buffers for s in both)]
-    return Plan(graph, bodies, pairs, gates)
+    return JaxprPlan(graph, bodies, pairs, gates)
 
 
-def _plan_bodies(node: Node) -> list[Plan]:
+def _plan_bodies(node: Node) -> list[JaxprPlan]:
     graphs = [inline(body, (node.eqn, *node.callers)) for body in bodies_of(node.eqn)]
     for slot, source in zip(reversed(graphs[-1].ins), reversed(node.ins), strict=False):
         slot.name = slot.name or source.name
@@ -117,18 +127,18 @@ def _plan_bodies(node: Node) -> list[Plan]:
     return [_plan(graph, (), None) for graph in graphs]
 
 
-def _outer_pairs(node: Node, plans: list[Plan]) -> list[Pair]:
+def _outer_pairs(node: Node, plans: list[JaxprPlan]) -> list[Pair]:
     """The bodies' pairs, as positions among the node's operands, which end with the body's."""
     skipped = len(node.ins) - len(plans[0].graph.ins)
     return [pair._replace(old=pair.old + skipped) for plan in plans for pair in plan.pairs]
 
 
-def _gate(node: Node) -> Gate:
+def _gate(node: Node) -> UpdatePlan:
     tag = node.params["tag"]
     given = tag.split(node.ins)
     unclipped = [_upstream(slot, frozenset()) for slot in given.unclipped or given.gradients]
     local = [_upstream(slot, DEVICE_SUMS) for slot in unclipped]
-    return Gate(node, tag, given, unclipped, local, node.outs)
+    return UpdatePlan(node, tag, given, unclipped, local, node.outs)
 
 
 def _upstream(slot: Slot, also: frozenset[str]) -> Slot:
@@ -138,7 +148,7 @@ def _upstream(slot: Slot, also: frozenset[str]) -> Slot:
         if node.op not in also and (node.op not in _RESCALING or node.backward):
             break
         whole = [each for each in node.ins if each.shape == slot.shape and not _is_fill(each)]
-        if len(whole) != 1 or not _markers.is_inexact(whole[0].aval):
+        if len(whole) != 1 or not is_inexact(whole[0].aval):
             break
         slot = whole[0]
         # Dividing the sum over devices by their number is no clipping, and not worth a pass.
@@ -154,7 +164,7 @@ def _is_fill(slot: Slot) -> bool:
     return slot.constant and not slot.shape
 
 
-def _judge_after_applying(graph: Graph, gate: Gate, owned: list[Pair]) -> None:
+def _judge_after_applying(graph: Graph, gate: UpdatePlan, owned: list[Pair]) -> None:
     """Moves a gate on gradients behind the hand-written update, so that it sees the result too."""
     node = gate.node
     direct = dict(zip(node.outs, gate.given.updates, strict=True))
@@ -164,7 +174,7 @@ def _judge_after_applying(graph: Graph, gate: Gate, owned: list[Pair]) -> None:
     gate.results = node.outs = [Slot(slot.aval, maker=node) for slot in new]
     for pair, slot in zip(owned, gate.results, strict=True):
         graph.outs[pair.new] = slot
-    names = [_pairs.dotted(slot.name) or f"state.{at}" for at, slot in enumerate(old)]
+    names = [dotted(slot.name) or f"state.{at}" for at, slot in enumerate(old)]
     gate.tag = dataclasses.replace(gate.tag, state_names=tuple(names))
     gate.given = gate.given._replace(updates=[], new_state=new, old_state=old)
     node.ins = [slot for group in gate.given for slot in group]
@@ -172,7 +182,7 @@ def _judge_after_applying(graph: Graph, gate: Gate, owned: list[Pair]) -> None:
     graph.nodes.append(node)
 
 
-def _hoist(graph: Graph, gate: Gate) -> None:
+def _hoist(graph: Graph, gate: UpdatePlan) -> None:
     """Moves what does not depend on the gate ahead of it: buffers are often updated last."""
     at = graph.nodes.index(gate.node)
     free, bound, blocked = [], [], set(gate.results)
@@ -185,20 +195,22 @@ def _hoist(graph: Graph, gate: Gate) -> None:
     graph.nodes[at:] = [*free, gate.node, *bound]
 
 
-def _buffers_before(graph: Graph, gate: Gate, pairs: list[Pair]) -> list[tuple[str, Slot, Slot]]:
+def _buffers_before(
+    graph: Graph, gate: UpdatePlan, pairs: list[Pair]
+) -> list[tuple[str, Slot, Slot]]:
     later = {slot for node in graph.nodes[graph.nodes.index(gate.node) :] for slot in node.outs}
     buffers = []
     for pair in pairs:
         old, new = graph.ins[pair.old], graph.outs[pair.new]
-        if pair.role == _pairs.BUFFER and _markers.is_inexact(old.aval) and new not in later:
-            buffers.append((_pairs.dotted(old.name) or f"state.{pair.old}", old, new))
+        if pair.role == BUFFER and is_inexact(old.aval) and new not in later:
+            buffers.append((dotted(old.name) or f"state.{pair.old}", old, new))
     return buffers
 
 
-def _defer(graph: Graph, gate: Gate) -> None:
+def _defer(graph: Graph, gate: UpdatePlan) -> None:
     given, at = gate.given, graph.nodes.index(gate.node)
     results = [*given.updates, *given.new_state]
-    floats = [each.aval for each in (*results, *given.params) if _markers.is_inexact(each.aval)]
+    floats = [each.aval for each in (*results, *given.params) if is_inexact(each.aval)]
     if gate.lanes or any(aval.dtype.itemsize < 4 for aval in floats):
         return  # in 16 bits, nothing short of the whole result shows that an update is safe
     wanted, needed = set(results), set(graph.outs)
@@ -213,7 +225,7 @@ def _defer(graph: Graph, gate: Gate) -> None:
             needed.update(node.ins)
 
 
-def _find_tail(graph: Graph, gate: Gate) -> None:
+def _find_tail(graph: Graph, gate: UpdatePlan) -> None:
     at = graph.nodes.index(gate.node)
     reached = set(gate.results)
     later: set[Slot] = set()

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from nanguard.backends.jax import _markers
-from nanguard.backends.jax._graph import Graph, Node, Slot, ancestors, markers_of
-from nanguard.backends.jax._vocabulary import COPIES, DEVICE_SUMS, ELEMENTWISE
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import Graph, Node, Slot, ancestors, markers_of
+from nanguard.backends.jax._compile.operations import COPIES, DEVICE_SUMS, ELEMENTWISE
+from nanguard.backends.jax._leaves import is_inexact
 
 _KEEP_PLACES = ELEMENTWISE | COPIES | DEVICE_SUMS | {"broadcast_in_dim"}
 
@@ -52,7 +53,7 @@ def find_pairs(
     lineages = _trace_lineages(graph, inner)
     fed = ancestors(_learning_inputs(graph, inner))
     # Unless the loss is known, `loss + penalty` looks just like a running total.
-    knows_loss = any(_markers.LOSS in markers_of(node.eqn) for node in graph.nodes)
+    knows_loss = any(markers.LOSS in markers_of(node.eqn) for node in graph.nodes)
     if carries is None:
         matches = _match(graph, lineages, result_names)
     else:
@@ -64,7 +65,7 @@ def find_pairs(
         aside = direct and before not in fed
         if direct and lineage.role:
             pairs.append(Pair(old, new, lineage.role, lineage.owner))
-        elif not _markers.is_inexact(before.aval):
+        elif not is_inexact(before.aval):
             # Keys, and counters that seed them, go on: they may be what draws the next batch.
             if aside:
                 pairs.append(Pair(old, new, BUFFER))
@@ -83,7 +84,7 @@ def _evolves(graph: Graph, old: int, new: int) -> bool:
 def _learning_inputs(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> Iterator[Slot]:
     """The loss, the gradients, and what a loop that holds an update takes besides its state."""
     for node in graph.nodes:
-        if node.kind in (_markers.LOSS, _markers.ENTER):
+        if node.kind in (markers.LOSS, markers.ENTER):
             yield from node.ins
         elif node in inner:
             state = {pair.old for pair in inner[node] if pair.role != CARRY}
@@ -98,7 +99,7 @@ def _trace_lineages(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> dict[
         found[new] = Lineage(lineage.sources, role, owner) if role else lineage
 
     for node in graph.nodes:
-        if node.kind == _markers.LEAVE:
+        if node.kind == markers.LEAVE:
             given = node.params["tag"].split(node.ins)
             count = len(given.updates)
             found.update(dict.fromkeys(node.outs[:count], Lineage(role=WEIGHT, owner=node)))

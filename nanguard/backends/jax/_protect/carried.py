@@ -1,4 +1,4 @@
-"""The state of a step that is not one compiled function, found by the structure of its trees."""
+"""Finds the state of a step that is not one compiled function, by the structure of its trees."""
 
 from __future__ import annotations
 
@@ -10,29 +10,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax._markers import is_inexact, named_leaves
+from nanguard.backends.jax._leaves import is_inexact, named_leaves
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.scan import scan_arrays
 from nanguard.guard.losses import find_loss
 from nanguard.guard.reachable import ReachableNames
 
 
-class Carried:
-    """Made before the step. After it, `old` and `new` list the state's arrays in one order.
+class CarriedState:
+    """It is made before the step. After it, `old` and `new` list the state's arrays in one order.
 
-    Given the step's `scope`, the state includes the NNX objects that it changes in place.
+    Given `reachable`, the state includes the NNX objects that the step changes in place.
     """
 
-    def __init__(self, arguments: Any, scope: ReachableNames | None) -> None:
+    def __init__(self, arguments: Any, reachable: ReachableNames | None) -> None:
         self._arguments = [*arguments[0], *arguments[1].values()]
-        self._variables = {} if scope is None else _nnx_variables(self._arguments, scope)
+        self._variables = {} if reachable is None else _nnx_variables(self._arguments, reachable)
         self.names = list(self._variables)
         self.old = [variable.get_raw_value() for variable in self._variables.values()]
         self.new: list[Any] = []
         self.result: Any = None
         self._places: list[int] = []  # among the result's leaves
 
-    def after(self, result: Any) -> Carried:
+    def after(self, result: Any) -> CarriedState:
         self.result = result
         self.new = [variable.get_raw_value() for variable in self._variables.values()]
         for start, old, new in _matches(self._arguments, result):
@@ -84,11 +84,11 @@ def loss_in(result: Any) -> Any:
     return next((each for each in (*named, *scalars) if each is not None), None)
 
 
-def _nnx_variables(arguments: list[Any], scope: ReachableNames) -> dict[str, Any]:
+def _nnx_variables(arguments: list[Any], reachable: ReachableNames) -> dict[str, Any]:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return {}
-    owners = [each for each in (*arguments, *scope.values()) if isinstance(each, nnx.Pytree)]
+    owners = [each for each in (*arguments, *reachable.values()) if isinstance(each, nnx.Pytree)]
     found = {
         id(node): (".".join(map(str, path[1:])), node)
         for path, node in nnx.iter_graph(owners)

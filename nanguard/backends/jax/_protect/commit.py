@@ -9,22 +9,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nanguard.backends.jax import _internals, _markers, _measure, _pairs
-from nanguard.backends.jax._gate import Outcome
-from nanguard.backends.jax._graph import Node, Slot, Values
-from nanguard.backends.jax._plan import Gate
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import Node, Slot, Values
+from nanguard.backends.jax._compile.pairs import CARRY, Pair
+from nanguard.backends.jax._compile.plan import UpdatePlan
+from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._protect import measure
+from nanguard.backends.jax._protect.gate import Outcome
 
 
-def by_selection(gate: Gate, values: Values, outcome: Outcome) -> list[Slot]:
+def by_selection(gate: UpdatePlan, values: Values, outcome: Outcome) -> list[Slot]:
     """Defines the gate's results and its tail. Returns those that need no more putting back."""
     old_of = dict(zip(gate.given.new_state, gate.given.old_state, strict=True))
     for node in gate.deferred:
         values.evaluate([node])
         # If the update reads the state as it will be stored, XLA need not compute that twice.
         if (slot := node.outs[0]) in old_of:
-            values[slot] = _markers.choose(outcome.apply, values[slot], values[old_of[slot]])
+            values[slot] = markers.choose(outcome.apply, values[slot], values[old_of[slot]])
     updates, state = _proposal(gate, values, outcome)
-    chosen = _markers.select(outcome.apply, updates, state, values.of(gate.given.old_state))
+    chosen = markers.select(outcome.apply, updates, state, values.of(gate.given.old_state))
     results = zip(gate.given.new_state, chosen[len(updates) :], strict=True)
     state = [
         values[slot] if updates and slot.maker in gate.deferred else new for slot, new in results
@@ -34,7 +38,7 @@ def by_selection(gate: Gate, values: Values, outcome: Outcome) -> list[Slot]:
 
 
 def by_branching(
-    gate: Gate, values: Values, outcome: Outcome, old_of: Mapping[Slot, Slot]
+    gate: UpdatePlan, values: Values, outcome: Outcome, old_of: Mapping[Slot, Slot]
 ) -> list[Slot]:
     """The same for state that is updated in place, which a selection would have XLA copy first."""
     given, defined = gate.given, [*gate.results, *(node.outs[0] for node in gate.tail)]
@@ -56,25 +60,25 @@ def by_branching(
     return defined
 
 
-def put_back(pair: _pairs.Pair, old: Any, new: Any, outcomes: Mapping[Node, Outcome]) -> Any:
+def put_back(pair: Pair, old: Any, new: Any, outcomes: Mapping[Node, Outcome]) -> Any:
     """An optimizer's own state follows its decision, and the rest follows that of any."""
     for owner, outcome in outcomes.items():
         if pair.owner not in (None, owner):
             continue
         keep = outcome.keep
-        if pair.owner is None and _markers.is_inexact(new):
-            sound = ~_measure.spoiled(new, old).any()
-            keep = keep | sound if pair.role == _pairs.CARRY else keep
+        if pair.owner is None and is_inexact(new):
+            sound = ~measure.spoiled(new, old).any()
+            keep = keep | sound if pair.role == CARRY else keep
             keep &= sound | ~outcome.sanitize
-        new = _markers.choose(keep, new, old)
+        new = markers.choose(keep, new, old)
     return new
 
 
-def _proposal(gate: Gate, values: Values, outcome: Outcome) -> tuple[list[Any], list[Any]]:
+def _proposal(gate: UpdatePlan, values: Values, outcome: Outcome) -> tuple[list[Any], list[Any]]:
     """The updates and the new state. Scaling those, not the rate, leaves a schedule no say."""
     given, scale = gate.given, outcome.lr_scale
     updates, state = values.of(given.updates), values.of(given.new_state)
-    if not gate.tag.station.policy.rollbacks:
+    if not gate.tag.optimizer.policy.rollbacks:
         return updates, state
     if updates:
         return [(each * scale).astype(each.dtype) for each in updates], state

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax._markers import is_inexact
+from nanguard.backends.jax._leaves import is_inexact
 from nanguard.core.scan import scan
 
 

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import jax
 
 from nanguard.backends.jax import _internals
-from nanguard.backends.jax._graph import Node
-from nanguard.backends.jax._update import nested
-from nanguard.core.sites import Site, site_among
+from nanguard.backends.jax._compile.graph import Node
+from nanguard.backends.jax._protect.transform import nested
+from nanguard.core.sites import Site, is_own_file, site_among
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 _JAX = str(Path(jax.__file__).parent / "_")
-_OWN = str(Path(__file__).parent)
 # The parts of JAX that users call by name. The rest is the machinery of tracing.
 _LIBRARY = re.compile(r"_src.(numpy|nn|scipy|ops|random|image|lax.linalg)\b(?!.ufunc_api)")
 _OPTAX_UPDATE = re.compile(r"optax.*:(update|update_fn|apply_updates)$")
@@ -60,7 +59,8 @@ def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:
     """With the function's name, or None for machinery."""
     for eqn in (node.eqn, *node.callers):
         for code, at in _internals.frames_of(eqn):
-            hidden = _is_jax(code.co_filename) and not _LIBRARY.search(code.co_filename)
+            file = code.co_filename
+            hidden = is_own_file(file) or (_is_jax(file) and not _LIBRARY.search(file))
             yield code, at, None if hidden else code.co_name
 
 
@@ -69,7 +69,7 @@ def _is_jax(file: str) -> bool:
 
 
 def _is_inner(file: str) -> bool:
-    return file.startswith((_JAX, _OWN, contextlib.__file__))
+    return file.startswith((_JAX, contextlib.__file__)) or is_own_file(file)
 
 
 @functools.lru_cache(maxsize=4096)

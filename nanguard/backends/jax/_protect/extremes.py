@@ -11,21 +11,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nanguard.backends.jax import _internals, _markers, _measure
-from nanguard.backends.jax._graph import Node, Slot, Values
-from nanguard.backends.jax._plan import Gate
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import Node, Slot, Values
+from nanguard.backends.jax._compile.plan import UpdatePlan
+from nanguard.backends.jax._protect import measure
 
 
-def try_extremes(gate: Gate, values: Values, norm: Any) -> Values:
+def try_extremes(gate: UpdatePlan, values: Values, norm: Any) -> Values:
     """Three stand-in elements for each array that the gate's deferred nodes take or make."""
     tried, stored = Values(), {*gate.given.old_state, *gate.given.params}
 
     def extreme(slot: Slot) -> Any:
         if slot in stored:
             return 0
-        if slot.maker is not None and slot.maker.kind == _markers.ENTER:
+        if slot.maker is not None and slot.maker.kind == markers.ENTER:
             return norm
-        return jnp.sqrt(_measure.sum_of_squares(values[slot]))
+        return jnp.sqrt(measure.sum_of_squares(values[slot]))
 
     for node in gate.deferred:
         for slot in node.ins:

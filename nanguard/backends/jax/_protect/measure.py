@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nanguard.core.decision import FLOAT32_LIMIT, FLOAT64_LIMIT
+from nanguard.core import rules
 
 
 def widen(array: Any) -> Any:
@@ -26,8 +26,7 @@ def vector(scalars: Sequence[Any], dtype: Any) -> Any:
 
 
 def limit_for(gradients: Iterable[Any]) -> float:
-    wide = all(jnp.finfo(each.dtype).bits == 64 for each in gradients)
-    return FLOAT64_LIMIT if wide else FLOAT32_LIMIT
+    return rules.norm_limit(all(jnp.finfo(each.dtype).bits == 64 for each in gradients))
 
 
 def sum_of_squares(array: Any) -> Any:

@@ -7,27 +7,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from nanguard.backends.jax._leaves import Shapes, named_leaves
+from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.core.sites import Site
-
-if TYPE_CHECKING:
-    from nanguard.backends.jax._station import Station
 
 # These only show their operands. The tags of the first three are described by `show_*` below.
 LOSS, SCALE, PARAMETERS, GRADIENTS = "loss", "scale", "parameters", "gradients"
 # These stand before and after an optimizer's update, and return what it takes and gives.
+# After the gradients, ENTER may take what they were before `clip_by_global_norm`.
 ENTER, LEAVE = "enter", "leave"
 
-Shapes = tuple[tuple[int, ...], ...]
 
 marker = Primitive("nanguard")
 marker.multiple_results = True
@@ -45,15 +43,15 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateTag:
     """The tag of ENTER and LEAVE."""
 
-    station: Station
-    sizes: tuple[int, ...] = ()  # of the groups of `Operands`
+    optimizer: ProtectedOptimizer
+    sizes: tuple[int, ...] = ()  # of the groups of `Operands`; for ENTER, of the gradients alone
     update_names: tuple[str, ...] = ()
     state_names: tuple[str, ...] = ()
     site: Site | None = None
-    bare: bool = False  # no optimizer: the updates are the gradients, for the user to apply
+    hand_written: bool = False  # no optimizer: the updates are the gradients, for the user to apply
     tentative: bool = False  # counts only if the program turns out to apply them
 
     def split(self, flat: Sequence[Any]) -> Operands:
@@ -80,28 +78,14 @@ def show_parameters(params: Any) -> None:
     mark(PARAMETERS, tuple(names), leaves)
 
 
-def named_leaves(
-    tree: Any, keep: Callable[[Any], bool] | None = None
-) -> tuple[list[str], list[Any]]:
-    """The dotted paths and the leaves that `keep` accepts: by default, the inexact arrays."""
-    found = [each for each in jax.tree.leaves_with_path(tree) if (keep or is_inexact)(each[1])]
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
-    return [re.sub(r"\.(raw_)?value$", "", path) for path in paths], [leaf for _, leaf in found]
-
-
-def is_inexact(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
-
-
 def passed_on(operands: Sequence[Any], kind: str, tag: Any) -> list[Any]:
     """The operands that a marker returns."""
-    count = sum(tag.sizes[:2]) if kind == LEAVE else len(operands) if kind == ENTER else 0
-    return list(operands[:count])
+    return list(operands[: sum(tag.sizes[:2]) if kind in (ENTER, LEAVE) else 0])
 
 
 def withhold_if_bad(*flat: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
-    """A marker where no host takes part, as in an exported function: a plain skip."""
-    if kind != LEAVE or tag.tentative or tag.station.policy.action == "warn":
+    """Skips a bad update where no host takes part, as in an exported function."""
+    if kind != LEAVE or tag.tentative or tag.optimizer.policy.action == "warn":
         return passed_on(flat, kind, tag)
     given = tag.split(flat)
     good = jnp.array(True)

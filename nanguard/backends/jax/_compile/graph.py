@@ -11,7 +11,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from nanguard.backends.jax import _internals
-from nanguard.backends.jax._markers import marker
+from nanguard.backends.jax._compile.markers import marker
 
 _CALLS = ("jit", "closed_call")
 _UNSET: Any = object()
@@ -152,15 +152,15 @@ def _spread(value: Any) -> Iterator[Any]:
     return iter(value if type(value) in (tuple, list) else (value,))
 
 
-_markers: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
 def markers_in(jaxpr: Any) -> frozenset[str]:
     """The kinds of marker in a jaxpr, at any depth."""
     bare = getattr(jaxpr, "jaxpr", jaxpr)
-    if bare not in _markers:
-        _markers[bare] = frozenset().union(*map(markers_of, bare.eqns))
-    return _markers[bare]
+    if bare not in _found:
+        _found[bare] = frozenset().union(*map(markers_of, bare.eqns))
+    return _found[bare]
 
 
 def markers_of(eqn: Any) -> frozenset[str]:

@@ -6,36 +6,53 @@ import contextlib
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from nanguard.backends.jax import _gradients, _internals, _shards
-from nanguard.backends.jax._graph import Node
-from nanguard.backends.jax._interpreter import Held, Interpreter, Place
+from nanguard.backends.jax import _internals
+from nanguard.backends.jax._compile.graph import Node
+from nanguard.backends.jax._explain import shards
+from nanguard.backends.jax._explain.interpreter import Interpreter
+from nanguard.backends.jax._explain.values import Place, TracedArray
+from nanguard.backends.jax._moments import DIFFERENTIATING
+from nanguard.backends.jax._protect.gradients import marking_gradients, user_guarded
 from nanguard.core import tree
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace, Value
+from nanguard.guard.recorder import Recorder
+from nanguard.reporting.failures import WarnOnError
 
 _OF_PARAMETERS = re.compile(r"(^|[._])(params?|parameters|model|net|theta|kernel|variables)\b")
 _OF_STATE = re.compile(r"opt_state|batch_stats")
 
 
-class Recorder:
-    """While `recording`, every primitive that runs goes through the interpreter."""
+class JaxRecorder(Recorder):
+    """Sends every primitive that runs through an interpreter."""
 
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Interpreter, warn_on_error: WarnOnError | None = None) -> None:
+        super().__init__(interpreter.trace, warn_on_error)
         self.interpreter = interpreter
-        self._known: dict[Hashable, tuple[Any, Value, Sequence[Held]]] = {}
+        self._known: dict[Hashable, tuple[Any, Value, Sequence[TracedArray]]] = {}
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with _gradients.look(), _gradients.claim(), _internals.Interceptor(self._run).active():
-            yield
+    def attach(self, undo: contextlib.ExitStack) -> None:
+        undo.enter_context(DIFFERENTIATING.applied())
+        undo.enter_context(marking_gradients())
+        undo.enter_context(user_guarded())
+        undo.enter_context(_internals.Interceptor(self._run).active())
+
+    def value_of(self, array: Any) -> Value | None:
+        """None also for a gradient, which is a target already and must keep that role."""
+        known = self._known.get(_identity(array))
+        value = known[1] if known else _last_like(self.trace, array)
+        return None if (Role.GRADIENT, value) in self.trace.targets else value
+
+    def result(self) -> Trace | None:
+        return None if self.failed else self.interpreter.finish()
 
     def introduce(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         """Names the arguments. A gradient shows which are parameters; until then, names must do."""
@@ -51,32 +68,26 @@ class Recorder:
                 if isinstance(array, jax.Array | np.ndarray):
                     self._remember(self.interpreter.leaf(array, role, name))
 
-    def target(self, role: Role, result: Any) -> None:
-        trace = self.interpreter.trace
-        for _, array in tree.leaves(result, strict=False):
-            known = self._known.get(_identity(array))
-            value = known[1] if known else _last_like(trace, array)
-            if value is not None and (Role.GRADIENT, value) not in trace.targets:
-                trace.target(role, value)
-
     def _run(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        if not self.recording:
+            return primitive.bind(*args, **params)
         eqn = core.new_jaxpr_eqn([], [], primitive, params, set(), source_info_util.current())
         operands = [self._recall(each) for each in args]
-        results = _shards.alone(self.interpreter.step(Node(eqn, [], ()), operands, Place()))
+        results = shards.alone(self.interpreter.step(Node(eqn, [], ()), operands, Place()))
         arrays = []
         for each in results:
             array = each.array if isinstance(each.array, jax.Array) else jax.device_put(each.array)
-            arrays.append(self._remember(Held(array, each.value, each.parts)).array)
+            arrays.append(self._remember(TracedArray(array, each.value, each.parts)).array)
         return arrays if primitive.multiple_results else arrays[0]
 
-    def _recall(self, array: Any) -> Held:
+    def _recall(self, array: Any) -> TracedArray:
         known = self._known.get(_identity(array))
         if known is not None:
-            return Held(array, *known[1:])
+            return TracedArray(array, *known[1:])
         held = self.interpreter.leaf(array)
         return self._remember(held) if isinstance(array, jax.Array | np.ndarray) else held
 
-    def _remember(self, held: Held) -> Held:
+    def _remember(self, held: TracedArray) -> TracedArray:
         key, known = _identity(held.array), self._known
         # NumPy's memory must not be reused under the same key; JAX's activations must be freed.
         hold = held.array
@@ -99,17 +110,3 @@ def _last_like(trace: Trace, result: Any) -> Value | None:
     outputs = (value for record in reversed(trace.records) for value in record.outputs)
     alike = (v for v in outputs if v.shape == np.shape(result) and v.stats[:3] == counts)
     return (next(alike, None) or trace.leaf(result, "input")) if any(counts) else None
-
-
-def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    if not _internals.at_top_level():
-        raise TypeError("explain needs concrete values: call it outside jit, grad and vmap")
-    recorder = Recorder(Interpreter())
-    recorder.introduce(fn, args, kwargs)
-    with recorder.recording():
-        result = fn(*args, **kwargs)
-    trace = recorder.interpreter.trace
-    # Bad gradients spoil the weights that a step returns, and are nearer to the cause.
-    if all(value.stats.finite for _, value in trace.targets):
-        recorder.target(Role.LOSS, result)
-    return recorder.interpreter.finish()

@@ -5,23 +5,40 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax._graph import Graph, Node
-from nanguard.backends.jax._vocabulary import DEVICE_SUMS
-
-if TYPE_CHECKING:
-    from nanguard.backends.jax._interpreter import Held, Interpreter, Place, Run
+from nanguard.backends.jax._compile.graph import Graph, Node
+from nanguard.backends.jax._compile.operations import DEVICE_SUMS
+from nanguard.backends.jax._explain.values import Place, Run, TracedArray
+from nanguard.diagnosis.trace import Remap
 
 _PLACEMENTS = ("pvary", "sharding_constraint", "reshard", "device_put")
 _Position = dict[Any, int]  # of a device, along each axis of the mesh
 
 
-def alone(run: Run) -> list[Held]:
+class Interpreter(Protocol):
+    """What running on several devices needs of the interpreter."""
+
+    def leaf(self, array: Any, role: str | None = None, name: str = "") -> TracedArray: ...
+
+    def run(self, graph: Graph, args: Sequence[TracedArray], place: Place) -> Run: ...
+
+    def record(
+        self,
+        node: Node,
+        op: str,
+        operands: Sequence[TracedArray],
+        arrays: Sequence[Any],
+        place: Place,
+        remap: Remap | None = None,
+    ) -> list[TracedArray]: ...
+
+
+def alone(run: Run) -> list[TracedArray]:
     """Finishes a run that has no other devices to wait for."""
     try:
         node, _ = next(run)
@@ -47,8 +64,8 @@ def bind_unsharded(node: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 def run_on_devices(
-    interpreter: Interpreter, node: Node, body: Graph, operands: list[Held], place: Place
-) -> list[Held]:
+    interpreter: Interpreter, node: Node, body: Graph, operands: list[TracedArray], place: Place
+) -> list[TracedArray]:
     mesh = node.params["mesh"]
     sizes = {name: n for name, n in mesh.shape.items() if name in node.params["newly_manual_axes"]}
     positions = [dict(zip(sizes, at, strict=True)) for at in np.ndindex(*sizes.values())]
@@ -113,11 +130,11 @@ def _block(
 
 
 def _part(
-    interpreter: Interpreter, node: Node, held: Held, whole: Any, block: Any, place: Place
-) -> Held:
+    interpreter: Interpreter, node: Node, held: TracedArray, whole: Any, block: Any, place: Place
+) -> TracedArray:
     part, value = whole[block], held.value
     if part.shape == whole.shape:
-        return type(held)(part, value)
+        return TracedArray(part, value)
     if value.producer is None and part.shape[0] == 1 and part.ndim > 1:
         # `pmap` gives each device a batch of its own, so rows count within that.
         return interpreter.leaf(part, value.role, value.name)
@@ -141,10 +158,10 @@ def _join(spec: Any, sizes: dict[Any, int], positions: list[_Position], parts: A
 
 def _meet(
     interpreter: Interpreter,
-    waiting: list[tuple[Node, list[Held]]],
+    waiting: list[tuple[Node, list[TracedArray]]],
     sizes: dict[Any, int],
     places: list[Place],
-) -> list[list[Held]]:
+) -> list[list[TracedArray]]:
     """Runs a collective, with `vmap` in the place of the mesh."""
     node, grid = waiting[0][0], tuple(sizes.values())
 

@@ -1,0 +1,81 @@
+"""What this thread remembers between JAX calls, and while it traces one."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nanguard.backends.jax._compile.program import Program
+from nanguard.backends.jax._leaves import Shapes
+from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.core.incident import NonFiniteError
+from nanguard.guard.step import StepCall
+from nanguard.guard.supervisor import Report, report_all
+
+_KEPT_GRADIENT_CALLS = 16
+
+
+class GradientCall(NamedTuple):
+    """A computation of gradients that was a call of its own, before the update's."""
+
+    shapes: Sequence[Shapes | None]
+    loss: Callable[[], float | None]
+    weight: Any  # one of its arguments, which tells whether the weights have changed since
+    program: Program | None
+    again: Any  # the program's arguments, or else a function that repeats it, or None
+
+
+class UpdateCall(NamedTuple):
+    """What one call of a program did with one optimizer."""
+
+    optimizer: ProtectedOptimizer
+    program: Program
+    healthy: bool
+
+
+class WatchedCall(StepCall):
+    """One call of a function under `Guard.watch`."""
+
+    updates: tuple[UpdateCall, ...] = ()
+
+
+class _Thread(threading.local):
+    differentiating = False  # inside the function that a `jax.grad` was given
+    user_guarded = False  # the script's own guard will see the gradients now being taken
+    transform_depth = 0  # how many optax transformations are running inside one another
+    met_user_guard = False  # whether one of those inside the outermost is the script's own
+    held_stops: list[NonFiniteError] | None = None  # for a trainer that raises them itself
+
+    def __init__(self) -> None:
+        self.gradient_calls: deque[GradientCall] = deque(maxlen=_KEPT_GRADIENT_CALLS)
+        self.last_updates: list[UpdateCall] = []
+        self.last_unpaired: dict[int, tuple[int, weakref.ref[Any]]] = {}  # results, by id
+
+
+thread = _Thread()
+
+
+def remember(call: GradientCall) -> None:
+    """Several calls in a row on the same weights are an accumulation. Older ones are dropped."""
+    if thread.gradient_calls and thread.gradient_calls[-1].weight is not call.weight:
+        thread.gradient_calls.clear()
+    thread.gradient_calls.append(call)
+
+
+def place_among_last_results(value: Any) -> int | None:
+    """Where the last update's call returned this value, if it is no known part of the state."""
+    at, alive = thread.last_unpaired.get(id(value), (None, None))
+    return at if alive is not None and alive() is value else None
+
+
+def report(reports: Sequence[Report]) -> None:
+    """Reports incidents and raises their stop, unless a trainer has asked to have it held."""
+    try:
+        report_all(reports)
+    except NonFiniteError as error:
+        if thread.held_stops is None:
+            raise
+        thread.held_stops.append(error)
