@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from nanguard.core.session import Session
 
+import nanguard
 from benchmarks.timing import Row, medians
-from nanguard import Policy
 from nanguard.backends.jax import Guard
-from nanguard.cli import patching
 
 LAYERS, WIDTH, BATCH = 8, 512, 256
 
@@ -26,7 +24,7 @@ def _loss(params: Any, x: Any) -> Any:
     return jnp.mean((hidden - x) ** 2)
 
 
-def _trainer(tx: Any, donate: bool, wrap: Callable[[Any], Any] = lambda step: step) -> Any:
+def _trainer(tx: Any, donate: bool, wrap: Callable[[Any], Any] | None = None) -> Any:
     rng = np.random.default_rng(0)
     weights = rng.normal(size=(LAYERS, WIDTH, WIDTH)).astype("float32") / WIDTH**0.5
     params = [{"w": jnp.array(each), "b": jnp.zeros(WIDTH)} for each in weights]
@@ -38,7 +36,9 @@ def _trainer(tx: Any, donate: bool, wrap: Callable[[Any], Any] = lambda step: st
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 
-    step = wrap(jax.jit(train_step, donate_argnums=(0, 1) if donate else ()))
+    step = jax.jit(train_step, donate_argnums=(0, 1) if donate else ())
+    # A peer is compiled ahead of time, or `install` would have it traced again and guarded.
+    step = wrap(step) if wrap else step.lower(*state, x).compile()
 
     def call() -> None:
         *state[:], _ = jax.block_until_ready(step(*state, x))
@@ -55,11 +55,12 @@ def run() -> Iterator[Row]:
             "apply_if_finite": _trainer(optax.apply_if_finite(optax.adamw(1e-4), 5), donate),
             "guarded": _trainer(guard.protect(optax.adamw(1e-4)), donate, guard.watch),
         }
-    patching.follow(Session(Policy()))  # only now: the peers above have been compiled without it
+    nanguard.install()
     for donate, contenders in groups.items():
-        contenders["nanguard run"] = _trainer(optax.adamw(1e-4), donate)
+        contenders["nanguard run"] = _trainer(optax.adamw(1e-4), donate, lambda step: step)
         seconds = medians(contenders, seconds=8)
         work = "JAX step, eight 512 x 512 layers" + ", donated" * donate
         for name in ("guarded", "nanguard run"):
             for peer, target in (("unguarded", 1.10), ("apply_if_finite", 1.00)):
                 yield Row(f"{work}, {name}", peer, seconds[name], seconds[peer], target)
+    nanguard.uninstall()

@@ -1,4 +1,4 @@
-"""`nanguard run` on unmodified scripts. Patching cannot be undone, so they share one process."""
+"""`nanguard run` on unmodified scripts, which share one process."""
 
 import json
 

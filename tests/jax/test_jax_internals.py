@@ -1,24 +1,18 @@
 """What nanguard assumes of JAX's private API. A failure here names what a new JAX has changed."""
 
 import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import api, pjit
 from jax.sharding import PartitionSpec as P
 
 from nanguard.backends.jax import Guard, _internals
+from nanguard.patching.patches import Moment, Patch, table
 
 
-def test_every_call_that_is_taken_over_comes_back_and_no_other(monkeypatch):
-    for owner, name in [
-        (pjit, "_pjit_call_impl_python"),
-        (pjit, "_run_python_pjit"),
-        (jax.stages.Traced, "lower"),
-        (jax.stages.Lowered, "compile"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
+def test_every_call_that_is_taken_over_comes_back_and_no_other():
     asked, answer = [], jnp.array([7.0])
 
     def runner_for(parameters):
@@ -31,21 +25,32 @@ def test_every_call_that_is_taken_over_comes_back_and_no_other(monkeypatch):
     def left(x):
         return x + 1
 
-    _internals.intercept_jit(runner_for)
+    hooks = {
+        "jax._src.pjit:_pjit_call_impl_python": partial(_internals.on_jit_equation, runner_for),
+        "jax._src.pjit:_run_python_pjit": partial(_internals.on_jit_call, runner_for),
+        "jax.stages:Traced.lower": _internals.on_lower,
+        "jax.stages:Lowered.compile": partial(_internals.on_compile, runner_for),
+    }
+    moment = Moment("this test runs")
+    table(*(Patch(target, hook, moment, "", print) for target, hook in hooks.items()))
     taken, left = jax.jit(taken), jax.jit(left)
-    for call in (taken, taken, jax.vmap(taken), taken.lower(answer).compile()):
-        assert call(answer) == 7
-    left(answer)
-    asked.clear()
-    assert left(answer) == 8
+    with moment.applied():
+        for call in (taken, taken, jax.vmap(taken), taken.lower(answer).compile()):
+            assert call(answer) == 7
+        left(answer)
+        asked.clear()
+        assert left(answer) == 8
     assert asked == []
 
 
-def test_grad_looks_vjp_up_on_each_call(monkeypatch):
-    monkeypatch.setattr(api, "vjp", api.vjp)
-    made_before = jax.grad(jnp.sin)
-    _internals.intercept_grad(lambda vjp, fun, x, **options: vjp(jnp.cos, x, **options))
-    assert made_before(0.0) == 0
+def test_grad_looks_vjp_up_on_each_call():
+    def differentiate_cos(vjp, fun, x, **options):
+        return vjp(jnp.cos, x, **options)
+
+    made_before, moment = jax.grad(jnp.sin), Moment("this test runs")
+    table(Patch("jax._src.api:vjp", differentiate_cos, moment, "", print))
+    with moment.applied():
+        assert made_before(0.0) == 0
 
 
 def test_a_donated_array_can_be_revived():

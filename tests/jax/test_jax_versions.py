@@ -1,14 +1,17 @@
 """A JAX that cannot be guarded is refused by name, and can still be scanned."""
 
+import gc
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
-from jax._src import api, pjit
+from jax._src import pjit
 
-from nanguard.backends.jax import Guard, _calls, _gradients, _internals, _versions
+from nanguard.backends.jax import Guard, _patches, _versions
+from nanguard.patching import patches
 
 SUPPORTED = "jax>=0.10.2,<0.13"
 REFUSAL = f"JAX {re.escape(jax.__version__)}: .*{SUPPORTED}"
@@ -29,19 +32,28 @@ import jax
 
 
 @pytest.fixture
-def unhooked(monkeypatch):
-    """Has the next guard install its hooks again, and takes those out afterwards."""
-    Guard()
-    for module in (_calls, _gradients):
-        monkeypatch.setattr(module, "install", module.install.__wrapped__)
-    for owner, name in [
-        (pjit, "_pjit_call_impl_python"),
-        (pjit, "_run_python_pjit"),
-        (jax.stages.Traced, "lower"),
-        (jax.stages.Lowered, "compile"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
-    monkeypatch.setattr(api, "vjp", api.vjp.args[0])
+def unhooked():
+    """Takes off the hooks that earlier tests hold, and has the next guard check its own."""
+
+    def reset():
+        gc.collect()
+        holders = [each for one in patches._applications.values() for each in one.holders.values()]
+        for holder in holders:
+            patches.release(holder)
+        patches.remove_unheld()
+        _patches._check_dispatch.cache_clear()
+        _patches.check_gradient_hook.cache_clear()
+        return holders
+
+    holders = reset()
+    yield
+    reset()
+    if holders:
+        _patches.apply_hooks(*holders)
+
+
+def watch_something():
+    return Guard().watch(abs)
 
 
 @pytest.mark.parametrize("version", [(0, 6, 2), (0, 10, 1), (0, 13, 0), (1, 0, 0)])
@@ -54,33 +66,33 @@ def test_versions_outside_the_range_are_refused(monkeypatch, version):
 def test_a_hook_that_cannot_be_installed_is_refused(unhooked, monkeypatch):
     monkeypatch.delattr(pjit, "_run_python_pjit")
     with pytest.raises(RuntimeError, match=REFUSAL):
-        Guard()
+        watch_something()
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [(pjit, "_pjit_call_impl_python"), (api, "vjp")], ids=["jit", "grad"]
-)
-def test_a_hook_that_does_not_fire_is_refused_every_time(unhooked, monkeypatch, module, name):
-    class Ignoring:
-        def __getattr__(self, attribute):
-            return getattr(module, attribute)
+@pytest.mark.parametrize("name", ["_pjit_call_impl_python", "vjp"])
+def test_a_hook_that_does_not_fire_is_refused_every_time(unhooked, monkeypatch, name):
+    locate = patches.Patch.locate
 
-        def __setattr__(self, attribute, value):
-            if attribute != name:
-                setattr(module, attribute, value)
+    def somewhere_else(patch, owner=None):
+        elsewhere = types.SimpleNamespace(**{name: abs}), name
+        return elsewhere if patch.target.endswith(f":{name}") else locate(patch, owner)
 
-    monkeypatch.setattr(_internals, module.__name__.rpartition(".")[2], Ignoring())
+    monkeypatch.setattr(patches.Patch, "locate", somewhere_else)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"went past the hook.*{SUPPORTED}"):
-            Guard()
+            watch_something()
 
 
-def test_the_first_guard_may_be_made_in_any_context(unhooked):
-    guards = []
-    with jax.disable_jit():
-        guards.append(Guard())
-    jax.eval_shape(lambda: guards.append(Guard()))
-    assert len(guards) == 2
+@pytest.mark.parametrize("tracing", [False, True], ids=["disable_jit", "tracing"])
+def test_the_first_hooks_may_be_applied_in_any_context(unhooked, tracing):
+    watched = []
+    if tracing:
+        jax.eval_shape(lambda: watched.append(watch_something()))
+    else:
+        with jax.disable_jit():
+            watched.append(watch_something())
+    assert watched[0](-1) == 1
+    assert "jax._src.api:vjp" in [each.target for each in patches.applied()]
 
 
 def test_another_release_is_scanned_but_not_guarded():

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import keras
 
-from nanguard.backends.jax import _gradients, _markers
-from nanguard.backends.jax._guard import Guard
-from nanguard.core.incident import NonFiniteError
-from nanguard.integrations._hooks import overridden
+from nanguard.backends.jax import Guard
+from nanguard.backends.jax._trainers import holding_stops, show_scale, user_guarded
 from nanguard.integrations.keras._link import rebuilt_train_function
 from nanguard.integrations.keras._metrics import withheld_steps
 from nanguard.integrations.keras._optimizers import (
@@ -25,6 +23,7 @@ from nanguard.integrations.keras._optimizers import (
     state_of,
 )
 from nanguard.integrations.keras._variables import by_name
+from nanguard.patching.patches import shadowed
 
 __all__ = ["Guard", "Training", "guard_of"]
 
@@ -46,8 +45,7 @@ class Training:
         if keras.config.is_nnx_enabled():
             raise RuntimeError("GuardCallback cannot guard Keras in its NNX mode")
         self._guard, self._model = guard, model
-        self._bridges = [_Bridge(guard, each) for each in optimizers_of(model)]
-        self._stop: NonFiniteError | None = None
+        self._views = [_OptimizerView(guard, each) for each in optimizers_of(model)]
 
     def train_function(self) -> Callable[..., Any]:
         model = self._model
@@ -62,38 +60,32 @@ class Training:
 
         def step(state: Any, batch: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(_gradients.claim())
-                for bridge in self._bridges:
-                    stack.enter_context(bridge.intercepting())
+                stack.enter_context(user_guarded())
+                for view in self._views:
+                    stack.enter_context(view.intercepting())
                 logs, new_state = train_step(_listed(state), batch)
             return logs, named(new_state)
 
-        with overridden(model, "_get_state_sharding_spec", lambda: named(shardings())):
+        with shadowed(model, "_get_state_sharding_spec", lambda: named(shardings())):
             inner = rebuilt_train_function(model, self._guard.watch(step))
         return lambda state, batches: self._call(inner, named(state), batches)
 
     def _call(self, train_function: Callable[..., Any], state: Any, batches: Any) -> Any:
         withheld = withheld_steps(self._guard)
-        with overridden(self._guard, "_settle", self._settle_without_raising):
+        # The model's variables have been donated to the step, and only its result has them.
+        with holding_stops() as stops:
             logs, state = train_function(state, batches)
-        state, stop, self._stop = _listed(state), self._stop, None
-        if stop is not None:
+        state = _listed(state)
+        if stops:
             self._model._jax_state = dict(zip(_GROUPS, state, strict=True))
             self._model.state_sync()
-            raise stop
+            raise stops[0]
         if withheld != withheld_steps(self._guard):
             logs = self._logs_without_batch(logs, state[-1])
         return logs, state
 
-    def _settle_without_raising(self, **evidence: Any) -> None:
-        """The model's variables have been donated to the step, and only its result has them."""
-        try:
-            Guard._settle(self._guard, **evidence)
-        except NonFiniteError as error:
-            self._stop = self._stop or error
-
-    def _logs_without_batch(self, logs: Any, tallies: Sequence[Any]) -> Any:
-        with keras.StatelessScope(list(zip(self._model.metrics_variables, tallies, strict=True))):
+    def _logs_without_batch(self, logs: Any, metrics: Sequence[Any]) -> Any:
+        with keras.StatelessScope(list(zip(self._model.metrics_variables, metrics, strict=True))):
             results = self._model.get_metrics_result()
         return {name: results.get(name, value) for name, value in logs.items()}
 
@@ -103,7 +95,7 @@ class _Transformation(NamedTuple):
     update: Callable[..., Any]
 
 
-class _Bridge:
+class _OptimizerView:
     """Sends a Keras optimizer's `stateless_apply` through a protected transformation."""
 
     def __init__(self, guard: Guard, optimizer: Any) -> None:
@@ -111,7 +103,7 @@ class _Bridge:
         self._guarded = guard.protect(_Transformation(dict, self._update))
 
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
-        return overridden(self._optimizer, "stateless_apply", self._apply)
+        return shadowed(self._optimizer, "stateless_apply", self._apply)
 
     def _apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
         optimizer = self._optimizer
@@ -120,7 +112,7 @@ class _Bridge:
         with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=True))):
             scale = loss_scale(optimizer)
         if core_of(optimizer) is not optimizer:
-            _markers.show_scale(scale)
+            show_scale(scale)
         if scale is not None:
             # The adapter would look through a bare division, as it does through clipping.
             grads = [None if each is None else jnp.copy(each / scale) for each in grads]
