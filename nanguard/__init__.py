@@ -9,8 +9,8 @@ if _typing.TYPE_CHECKING:
     from nanguard.core.scan import check, scan
     from nanguard.diagnosis.compare import compare
     from nanguard.guard.explain import explain
-    from nanguard.guard.install import install, uninstall
     from nanguard.reporting.batches import load_batch
+    from nanguard.runner.install import install, uninstall
 
 __all__ = [
     "Diagnosis",
@@ -36,10 +36,13 @@ _HOMES = {
     "check": "core.scan",
     "compare": "diagnosis.compare",
     "explain": "guard.explain",
-    "install": "guard.install",
+    "install": "runner.install",
     "load_batch": "reporting.batches",
     "scan": "core.scan",
-    "uninstall": "guard.install",
+    "uninstall": "runner.install",
+    # IPython looks these up by name, for `%load_ext nanguard`.
+    "load_ipython_extension": "runner.notebook",
+    "unload_ipython_extension": "runner.notebook",
 }
 
 

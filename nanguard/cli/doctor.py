@@ -36,7 +36,7 @@ _LIBRARIES = {
 }
 # Each library, and the module of ours that has the table of its patches.
 _PATCHED = {
-    "numpy": "guard.sandbox",
+    "numpy": "runner._patches",
     "torch": "backends.torch._patches",
     "jax": "backends.jax._patches",
     "tensorflow": "backends.tensorflow._patches",
@@ -65,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    print(f"nanguard {_own_version()}, Python {platform.python_version()}, {platform.machine()}\n")
+    print(f"nanguard {own_version()}, Python {platform.python_version()}, {platform.machine()}\n")
     findings = []
     for library in _LIBRARIES | _PATCHED:
         if sys.stderr.isatty():
@@ -80,7 +80,7 @@ def execute(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _own_version() -> str:
+def own_version() -> str:
     try:
         return importlib.metadata.version("nanguard")
     except importlib.metadata.PackageNotFoundError:

@@ -8,12 +8,20 @@ import sys
 from collections.abc import Sequence
 
 _COMMANDS = {
-    "run": "run a training script, unmodified, under a guard",
+    "run": "run a training script or command, unmodified, under a guard",
     "scan": "look for NaN and Inf in checkpoints",
     "report": "write an HTML page about a run",
     "doctor": "test the scan on each device, and list what would be patched",
     "demo": "watch a small NumPy training run survive a NaN",
 }
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
+        print("nanguard", importlib.import_module("nanguard.cli.doctor").own_version())
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="nanguard",
         description="Keep NaN and Inf from ruining a training run, and say where they came from.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         # An abbreviation that works today would be a promise that the next flag breaks.

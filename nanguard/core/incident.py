@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -33,6 +35,9 @@ class Diagnosis:
     source: str | None = None
     batch_size: int | None = None
     surfaced: str | None = None
+    samples: list[int] | None = None
+    origin: str | None = None
+    patch: str | None = None
 
     def __str__(self) -> str:
         return "\n".join(describe_diagnosis(self))
@@ -97,13 +102,18 @@ def printable(text: str) -> str:
 def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
     """The lines of a message that say where and why."""
     lines = []
-    place = f"{diagnosis.file}:{diagnosis.line}" if diagnosis.file else None
+    place = f"{short_path(diagnosis.file)}:{diagnosis.line}" if diagnosis.file else None
     module = f"in module {diagnosis.module}" if diagnosis.module else None
     if place or diagnosis.op:
         where = (place, diagnosis.phase, diagnosis.op, module)
         lines.append(labelled("where", ", ".join(filter(None, where))))
     if diagnosis.source:
         lines.append(labelled("", f"    {diagnosis.source}"))
+    if diagnosis.origin:
+        lines.append(labelled("inside", short_path(diagnosis.origin)))
+        path, _, number = diagnosis.origin.rpartition(":")
+        if number.isdecimal() and (source := linecache.getline(path, int(number)).strip()):
+            lines.append(labelled("", f"    {source}"))
     if diagnosis.cause or diagnosis.detail:
         lines.append(
             labelled("cause", ": ".join(filter(None, (diagnosis.cause, diagnosis.detail))))
@@ -112,9 +122,21 @@ def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
         lines.append(labelled("then", diagnosis.surfaced))
     if diagnosis.rows:
         lines.append(labelled("rows", _describe_rows(diagnosis.rows, diagnosis.batch_size)))
+    if diagnosis.samples:
+        label = "sample" if len(diagnosis.samples) == 1 else "samples"
+        lines.append(labelled(label, f"{_describe_rows(diagnosis.samples, None)} of the data set"))
     if diagnosis.fix:
         lines.append(labelled("fix", diagnosis.fix))
+    if diagnosis.patch:
+        lines.append(labelled("patch", "this was tried on the failed step, and cured it"))
+        changes = re.findall(r"^(?!--- |\+\+\+ )[-+].*", diagnosis.patch, re.MULTILINE)
+        lines += [labelled("", each.rstrip().expandtabs(4)) for each in changes]
     return lines
+
+
+def short_path(path: str) -> str:
+    """A path inside an installed package, from the package's name on."""
+    return re.sub(r"^.*\b(site|dist)-packages[/\\]", "", path)
 
 
 def _describe_rows(rows: list[int], batch_size: int | None, most: int = 12) -> str:

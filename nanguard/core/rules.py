@@ -82,6 +82,15 @@ def worst_stage(stages: Sequence[ScanResult]) -> ScanResult:
     return worst
 
 
+def replaced_on_purpose(differentiated: ScanResult, applied: ScanResult) -> bool:
+    """Whether the script has taken NaN out of its gradients itself, as with `nan_to_num`.
+
+    Where the loss is finite too, the update then runs. An Inf that is gone proves no purpose,
+    since any clamp hides it.
+    """
+    return bool(differentiated.nan) and applied.finite
+
+
 def unscaled(gradients: ScanResult, loss_scale: float) -> ScanResult:
     """The figures with a loss scale divided out."""
     if loss_scale == 1.0 or not 0 < loss_scale < math.inf:

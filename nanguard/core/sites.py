@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORKS = frozenset(
     "torch jax jaxlib optax flax equinox tensorflow keras tf_keras numpy scipy pyopencl cupy "
-    "lightning pytorch_lightning accelerate".split()
+    "lightning pytorch_lightning lightning_fabric accelerate".split()
 )
 _USER, _INSTALLED, _MACHINERY, _NANGUARD = range(4)
 
@@ -26,6 +26,8 @@ class Site(NamedTuple):
     file: str
     line: int
     call: str | None = None  # the library function that this line called
+    # The innermost line of an installed package that ran below it, unless that is a framework.
+    inside: Site | None = None
 
     @property
     def source(self) -> str | None:
@@ -54,7 +56,7 @@ def site_among(frames: Iterable[tuple[str, int, str]]) -> Site | None:
     for file, line, function in frames:
         owner = _owner(file)
         if owner == _USER:
-            return Site(file, line, call)
+            return Site(file, line, call, installed)
         if owner == _INSTALLED and installed is None:
             installed = Site(file, line, call)
         call = function

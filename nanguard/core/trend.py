@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,6 +13,7 @@ from nanguard.core.stats import Stats
 
 LayerStats = Callable[[], Iterable[tuple[str, Stats]]]
 
+BLOCK = 10
 _LENGTH = 64
 _RUNAWAY = 1e3
 _GROWTH_STEPS, _GROWTH_LAYERS = 32, 5
@@ -38,10 +41,24 @@ class Trend:
     def __init__(self, points: Iterable[Point] = ()) -> None:
         self.points = deque(points, maxlen=_LENGTH)
         self._first = self.points[0] if self.points else None
+        self._lowest = math.inf
 
     def add(self, point: Point) -> None:
         self.points.append(point)
         self._first = self._first or point
+
+    def lasting_growth(self) -> tuple[float, float] | None:
+        """The lowest level of the loss and its level now, if that has stayed a thousand times
+        higher. Call it every `BLOCK` steps."""
+        recent = itertools.islice(reversed(self.points), BLOCK)
+        losses = [abs(point.loss) for point in recent if point.loss is not None]
+        if len(losses) < BLOCK or self._first is None or self._first.loss is None:
+            return None
+        first = abs(self._first.loss)
+        self._lowest = min(self._lowest, first, max(losses))
+        # A loss that starts near zero, as a policy's does, grows a thousandfold in good health.
+        high = min(losses) > max(_RUNAWAY * self._lowest, 10 * first, 100.0)
+        return (self._lowest, losses[0]) if high else None
 
     def is_runaway(self, steps: int) -> bool:
         """Whether, finite as it is, the run has been far worse than at its start for `steps`."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nanguard.core.incident import Diagnosis
+import numpy as np
+
+from nanguard.core.incident import Diagnosis, short_path
 from nanguard.core.measurements import Role
 from nanguard.core.sites import Site
 from nanguard.diagnosis import masks, vocabulary
@@ -17,6 +19,7 @@ from nanguard.diagnosis.trace import Finding, Record, Trace
 
 # A bad loss makes the gradients bad, and those the update: start from the first that is.
 _PRECEDENCE = (Role.LOSS, Role.GRADIENT, Role.BUFFER, Role.CHECK, Role.RATE, Role.RESULT)
+_MOST_NAMED = 8
 _UNNAMED = {"input": "the input", "state": "a buffer"}
 
 
@@ -39,6 +42,7 @@ def compose(
         file=site and site.short_file,
         line=site and site.line,
         source=site and site.source,
+        origin=f"{site.inside.short_file}:{site.inside.line}" if site and site.inside else None,
         rows=finding.rows,
         batch_size=finding.batch_size,
         detail=finding.detail,
@@ -91,7 +95,9 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
     if record is None and value.role != "constant":
         name = value.name or _UNNAMED.get(value.role or "", "a weight")
         cause = "bad-input" if value.role == "input" else "bad-parameter"
-        finding = Finding(cause, f"{name} held {holds} before the step began")
+        finding = Finding(
+            cause, f"{name} held {holds}{_place_in_table(origin)} before the step began"
+        )
         return user or next(iter(users), None), finding, "input"
     write = next((each for each in users[:3] if _writes_into_data(each)), None)
     if write is not None:
@@ -102,6 +108,28 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
     literal = Finding("bad-input", f"a constant of the program is {holds}", remedy="constant")
     finding = literal if marked is None or marked.cause == "unknown" else marked
     return user, finding, user.phase if user else "input"
+
+
+def _place_in_table(origin: Link) -> str:
+    """The rows that were looked up in a matrix, and the columns if it is data and few are bad."""
+    value = origin.value
+    if len(value.shape) != 2:
+        return ""
+    user = next(origin.consumers(), None)
+    looked_up = user is not None and (
+        user.op == "gather"
+        or (user.op == "move" and all(each.shape[:1] != value.shape[:1] for each in user.outputs))
+    )
+    rows, columns = (np.flatnonzero(origin.focus.any(axis=axis)).tolist() for axis in (1, 0))
+    parts = [_counted("row", rows)] if looked_up and len(rows) < value.shape[0] else []
+    if value.role == "input" and len(columns) <= min(_MOST_NAMED, value.shape[1] // 2):
+        parts.append(_counted("column", columns))
+    return f" in {', '.join(parts)}" if parts else ""
+
+
+def _counted(noun: str, numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
 
 
 def _writes_into_data(record: Record) -> bool:
@@ -134,9 +162,10 @@ def _site_of(record: Record) -> Site | None:
 
 def _name_at(record: Record) -> str:
     site = _site_of(record)
+    site = site and (site.inside or site)
     name = _as_written(record).name
     name = f"the derivative of {name}" if _as_written(record) is not record else name
-    return f"{name} at {site.short_file}:{site.line}" if site else name
+    return f"{name} at {short_path(site.short_file)}:{site.line}" if site else name
 
 
 def _describe_surfacing(origin: Link, culprit: Record) -> str | None:

@@ -89,8 +89,7 @@ FIXES = {
     "zero-times-inf": "select with {where} instead of multiplying by a mask: 0 * inf is NaN",
     "infeasible": "check that no target is among the masked classes" + _NOT_THE_RATE,
     "ctc": "{ctc}" + _NOT_THE_RATE,
-    "divergence": "lower the learning rate, lengthen the warm-up or clip gradients; "
-    "Policy(rollbacks=3) recovers by itself",
+    "divergence": "lower the learning rate, lengthen the warm-up or clip gradients",
     "optimizer": "check the optimizer's settings and schedule; with float16 weights use an epsilon "
     "of 1e-4 or more, or keep the weights in float32",
     "rate": "check the schedule: past its last step it may take a root of a negative number",

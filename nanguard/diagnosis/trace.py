@@ -15,6 +15,7 @@ from nanguard.core.scan import measure, to_numpy
 from nanguard.core.sites import Site
 from nanguard.core.stats import Stats
 from nanguard.diagnosis import vocabulary
+from nanguard.diagnosis.limits import current_limit
 from nanguard.diagnosis.marks import FINITE, NAN, NEGINF, POSINF, Marks
 
 # Applies a move to other arrays: one float64 array for each input, of that input's shape, gives
@@ -79,6 +80,7 @@ class Trace:
 
     def __init__(self, framework: str) -> None:
         self.framework = framework
+        self._limit = current_limit()  # taken now, since backward may run on another thread
         self.records: list[Record] = []
         self.targets: list[tuple[Role, Value]] = []
         # Why a clean replay proves nothing, as the end of a sentence: "which ran without XLA".
@@ -125,6 +127,7 @@ class Trace:
             forward: for a backward operation, the one whose derivative it helps to compute.
             context: such as "in iteration 3 of scan".
         """
+        self._limit.check()
         if op not in vocabulary.ALL:
             raise ValueError(f"{op!r} is not in the vocabulary of operations")
         index = len(self.records)

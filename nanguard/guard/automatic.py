@@ -18,8 +18,7 @@ def automatic_supervisor(kind: type[S]) -> S:
     """The one supervisor of this class that guards all that the script has not guarded itself."""
     with _lock:
         if kind not in _supervisors:
-            _supervisors[kind] = supervisor = kind()
-            supervisor.automatic = True
+            _supervisors[kind] = kind(automatic=True)
         return cast(S, _supervisors[kind])
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from nanguard.core.decision import Decision
 from nanguard.core.incident import Diagnosis
@@ -19,6 +20,23 @@ class Restorable(Protocol):
 
     def restore(self, snapshot: object, /) -> None:
         """Rolls back to a snapshot that was given to `Tracker.snapshot_if_due`."""
+
+
+@runtime_checkable
+class Savable(Protocol):
+    """A `Restorable` whose weights can be written to a file, when the guard stops the run."""
+
+    def save(self, stem: Path, snapshot: object | None, /) -> SavedWeights | None:
+        """Writes the weights in the framework's own format, to `stem` and a suffix.
+
+        They are the present ones if those are finite, else those of `snapshot`. It returns None
+        where there are no good ones. Only this rank calls it, so it enters no collective.
+        """
+
+
+class SavedWeights(NamedTuple):
+    path: Path
+    how_to_load: str  # a line of Python
 
 
 class Gate(ABC):

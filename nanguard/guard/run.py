@@ -13,7 +13,10 @@ from typing import Literal
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
 
-Event = Literal["update", "stop"]
+# "message" is anything that nanguard has said; "learning" and "stalled" are from `progress`.
+Event = Literal["update", "stop", "message", "learning", "stalled"]
+
+LIMITS = ("patience", "max_bad_fraction")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,7 @@ class RunSettings:
     command: str = ""  # what follows the options on the command line, shell-quoted
     scratch: str | None = None  # a folder in which each process leaves word of what happened
     on_incident: Callable[[Incident], object] | None = None  # for this process alone
+    unset_limits: tuple[str, ...] = LIMITS  # those that the user has not chosen
 
     def to_json(self) -> str:
         policy = self.policy and asdict(self.policy)
@@ -32,7 +36,9 @@ class RunSettings:
     @staticmethod
     def from_json(text: str) -> RunSettings:
         values = json.loads(text)
-        return RunSettings(**{**values, "policy": values["policy"] and Policy(**values["policy"])})
+        values["policy"] = values["policy"] and Policy(**values["policy"])
+        values["unset_limits"] = tuple(values["unset_limits"])
+        return RunSettings(**values)
 
 
 _events: set[Event] = set()
@@ -48,20 +54,33 @@ def activate(settings: RunSettings | None) -> None:
     _current = settings
 
 
-def note(event: Event) -> None:
-    _events.add(event)
+def note(event: Event, holds: bool = True) -> None:
+    """Leaves word for the process that ends the run, or takes it back."""
+    if holds == (event in _events):
+        return
+    (_events.add if holds else _events.discard)(event)
     if _current is not None and _current.scratch is not None:
+        path = Path(_current.scratch, f"{event}.{os.getpid()}")
         with contextlib.suppress(OSError):
-            Path(_current.scratch, f"{event}.{os.getpid()}").touch()
+            (path.touch if holds else path.unlink)()
+
+
+def forget_events() -> None:
+    _events.difference_update({"stop", "learning", "stalled"})
 
 
 def happened_here(event: Event) -> bool:
     return event in _events
 
 
-def happened_in_a_worker(settings: RunSettings, event: Event) -> bool:
-    notes = () if settings.scratch is None else Path(settings.scratch).glob(f"{event}.*")
+def happened_in_a_worker(event: Event) -> bool:
+    scratch = _current.scratch if _current else None
+    notes = () if scratch is None else Path(scratch).glob(f"{event}.*")
     return any(each.suffix != f".{os.getpid()}" for each in notes)
+
+
+def happened(event: Event) -> bool:
+    return happened_here(event) or happened_in_a_worker(event)
 
 
 def check_arguments(policy: object, on_incident: object) -> None:
@@ -69,3 +88,7 @@ def check_arguments(policy: object, on_incident: object) -> None:
         raise TypeError(f"policy must be a nanguard.Policy, not {type(policy).__name__}")
     if not (on_incident is None or callable(on_incident)):
         raise TypeError(f"on_incident must be callable, not {type(on_incident).__name__}")
+
+
+if hasattr(os, "register_at_fork"):  # A forked worker leaves word of its own.
+    os.register_at_fork(after_in_child=_events.clear)

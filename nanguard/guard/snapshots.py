@@ -36,8 +36,11 @@ class Snapshots:
     def due(self, step: int) -> bool:
         return step >= self._next_step and self._candidate is None
 
-    def keep(self, step: int, contents: Any) -> None:
+    def postpone(self, step: int) -> None:
         self._next_step = (step // self._every + 1) * self._every
+
+    def keep(self, step: int, contents: Any) -> None:
+        self.postpone(step)
         if self._trusted is None:
             self._trusted = Snapshot(step, contents)
         else:
@@ -54,6 +57,9 @@ class Snapshots:
 
     def has_one(self) -> bool:
         return self._trusted is not None
+
+    def trusted_contents(self) -> Any:
+        return None if self._trusted is None else self._trusted.contents
 
     def choose(self) -> Snapshot:
         self._end_probation()

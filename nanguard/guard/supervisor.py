@@ -1,33 +1,43 @@
-"""The working half of a guard: it keeps the trackers, and explains and reports their incidents."""
+"""The working half of a guard: it keeps the trackers, and has their incidents published."""
 
 from __future__ import annotations
 
 import atexit
 import copy
+import dataclasses
+import functools
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from nanguard.core.incident import Diagnosis, Incident, NonFiniteError, from_record, to_record
-from nanguard.core.measurements import tensor_counts
+from nanguard.core import decision
+from nanguard.core.incident import (
+    Incident,
+    NonFiniteError,
+    from_record,
+    printable,
+    to_record,
+)
+from nanguard.core.measurements import Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.core.policy import Policy
-from nanguard.diagnosis.investigator import Investigator, wants_trace
-from nanguard.guard import run
+from nanguard.guard import progress, run
 from nanguard.guard.interfaces import Replayable, Restorable
 from nanguard.guard.losses import ObservedLosses
+from nanguard.guard.publisher import Publisher
 from nanguard.guard.tracker import Tracker
+from nanguard.reporting.console import say, say_on_terminal
 from nanguard.reporting.failures import WarnOnError
-from nanguard.reporting.reporter import Batch, Reporter
-from nanguard.reporting.terminal import describe_findings, describe_incident
+from nanguard.reporting.reporter import Reporter
 
 STATE_VERSION = 1
-_KEPT_INCIDENTS, _SAVED_INCIDENTS = 10_000, 1_000
+_SAVED_INCIDENTS = 1_000
 # Where a step cannot be replayed, this many later ones are traced, at most so many times.
 _ARMED_STEPS, _MOST_ARMINGS = 50, 3
+
+_NO_LIMITS = {"patience": 2**24, "max_bad_fraction": 1.0}
 
 _supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
 
@@ -42,29 +52,39 @@ class Supervisor:
         policy: Policy | None = None,
         out: str | os.PathLike[str] | None = None,
         on_incident: Callable[[Incident], object] | None = None,
+        *,
+        automatic: bool = False,
     ) -> None:
+        """An `automatic` one is made by `install`, for code that knows nothing of it."""
         run.check_arguments(policy, on_incident)
         self.run = run.current()
         settings = self.run or run.RunSettings()
-        self.policy = policy or settings.policy or Policy()
-        self.automatic = False  # made by `install`, for code that knows nothing of it
+        self.automatic = automatic
+        self.policy = self._stated_policy = policy or settings.policy or Policy()
+        self._unset_limits = settings.unset_limits if automatic else ()
+        # What the decision does not enforce, `_apply_unset_limits` does more slowly.
+        lifted: dict[str, Any] = {name: _NO_LIMITS[name] for name in self._unset_limits}
+        self.policy = dataclasses.replace(self.policy, **lifted)
         self.warn_on_error = WarnOnError()
         self.observed = ObservedLosses()
         self.trackers: dict[str, Tracker] = {}  # by the id of their run
         folders = (out, settings.out)
         callbacks = (on_incident, settings.on_incident)
+        resolved = sorted({Path(each).resolve() for each in folders if each is not None})
         self._reporter = Reporter(
             self.framework,
-            sorted({Path(each).resolve() for each in folders if each is not None}),
+            resolved,
             list(dict.fromkeys(filter(None, callbacks))),
             self.warn_on_error,
             self.rank,
         )
-        self._investigator = Investigator(self.framework)
-        self._incidents: deque[Incident] = deque(maxlen=_KEPT_INCIDENTS)
+        # Given the class, since a cycle would put off the summary of a guard that is dropped.
+        self._publisher = Publisher(self.framework, type(self), self._reporter, self.warn_on_error)
         self._unclaimed_states: list[dict[str, Any]] = []
         self._retired: list[Tracker] = []  # of optimizers that have been freed
         self._armed_until = self._armings = 0
+        self._said: set[Hashable] = set()
+        self._last_notice: Hashable = None
         self._postponed: NonFiniteError | None = None
         weakref.finalize(self, self._reporter.close).atexit = False  # `close_all` polls first
         _supervisors.add(self)
@@ -77,6 +97,12 @@ class Supervisor:
 
     def poll(self) -> None:
         """Reads the journals that graphs have written, and reports; may raise `NonFiniteError`."""
+
+    def on_uncaught(self, error: BaseException) -> None:
+        """Sees an error or a `SystemExit` that ends a thread, a cell or the script.
+
+        If a NaN caused it, the adapter calls `notice`. Otherwise it says nothing.
+        """
 
     def dismiss(self) -> None:
         """Lets go of its optimizers. `uninstall` calls this on the automatic supervisors."""
@@ -100,12 +126,27 @@ class Supervisor:
 
     # Trackers.
 
-    def track(self, target: Restorable) -> Tracker:
-        """Starts the account of one optimizer. It ends when `target` is freed, if automatic."""
+    def track(self, target: Restorable, model: object = None, name: str = "") -> Tracker:
+        """Starts the account of one optimizer. It ends when `target` is freed, if automatic.
+
+        Args:
+            model: an object that stands for its weights, such as the first of them. A later
+                optimizer with the same one goes on training the same model.
+            name: what the user calls it, such as "AdamW".
+        """
         while self._retired:
             self.drop(self._retired.pop())
         run_id, on_step = self._reporter.start_run()
-        tracker = self.trackers[run_id] = Tracker(self.policy, run_id, on_step, target)
+        patient = "patience" in self._unset_limits
+        tracker = self.trackers[run_id] = Tracker(
+            self.policy,
+            run_id,
+            on_step,
+            target,
+            progress.Progress(model, patient) if self.automatic else None,
+            self.warn_on_error,
+            functools.partial(_on_first_update, " ".join(filter(None, (self.framework, name)))),
+        )
         if self._unclaimed_states:
             tracker.load_state_dict(self._unclaimed_states.pop(0))
         # A script's own guard keeps every account, since its state is resumed by position.
@@ -127,25 +168,44 @@ class Supervisor:
 
     def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
         """Explains and reports an incident, and then rolls back or raises if it says so."""
-        source = source or Replayable()
-        origin = pending.measurements.origin
-        local = origin in (None, self.rank()) or not self.distributed()
-        with source.explaining():
-            diagnosis = self._explain(pending, source) if local else None
-        explainable = source.recorded() is not None or (self.policy.replay and source.can_replay())
-        hint = self.trace_hint(pending) if wants_trace(pending) and not explainable else None
-        if pending.action == "raise" and pending.run in self.trackers:
-            self.trackers[pending.run].lift_halt(pending)
-        incident = self._incident(pending, diagnosis, source.batch() if local else None)
-        message = describe_incident(
-            incident, pending, hint, self.distributed() or incident.rank > 0
-        )
-        self._incidents.append(incident)
-        self._reporter.publish(incident, message if local else None)
-        if pending.action == "raise":
+        source, tracker = source or Replayable(), self.trackers.get(pending.run)
+        if tracker is not None and pending.headline is None:
+            self._apply_unset_limits(pending, tracker)
+        stop = self._publisher.publish(pending, source, tracker, self.trace_hint)
+        if stop is not None:
             run.note("stop")
             source.before_stop()
-            raise NonFiniteError(message, incident)
+            raise stop
+
+    def notice(
+        self,
+        headline: str,
+        measurements: Measurements,
+        source: Replayable | None = None,
+        *,
+        cure: str | None = None,
+        once: bool = False,
+    ) -> None:
+        """Reports a NaN that is no bad update, as a warning that skips and counts nothing.
+
+        A headline, such as "the validation loss is not finite", is reported once between two
+        updates, or with `once` only the first time.
+        """
+        tracker = self._latest() or self._without_optimizer
+        if headline in self._said or self._last_notice == (headline, tracker.step):
+            return
+        self._last_notice = headline, tracker.step
+        self._said.update([headline] if once else [])
+        pending = tracker.describe(tracker.step, decision.NONFINITE, decision.WARN, measurements)
+        pending.headline, pending.cure = headline, cure
+        self.report(pending, source)
+
+    def say_once(self, key: Hashable, text: str) -> None:
+        """For what the guard cannot protect, said while the run is going on."""
+        if key not in self._said:
+            self._said.add(key)
+            run.note("message")
+            say(printable(text))
 
     def poll_without_raising(self) -> None:
         """Polls for a reader, to whom a stop is news and not an error. See `raise_postponed`."""
@@ -168,42 +228,43 @@ class Supervisor:
         stopped, self._postponed = self._postponed is not None, None
         return stopped
 
-    def _explain(self, pending: PendingIncident, source: Replayable) -> Diagnosis | None:
-        with self.warn_on_error("the diagnosis"):
-            replay = source.replay if self.policy.replay and source.can_replay() else None
-            diagnosis = self._investigator.explain(pending, source.recorded(), replay)
-            return diagnosis and source.complete(diagnosis)
-        return self._investigator.explain(pending, None, None)
+    @functools.cached_property
+    def _without_optimizer(self) -> Tracker:
+        """The run that a notice belongs to where nothing is trained."""
+        return Tracker(self.policy, *self._reporter.start_run())
 
-    def _incident(
-        self, pending: PendingIncident, diagnosis: Diagnosis | None, batch: Batch | None
-    ) -> Incident:
-        origin, saved = pending.measurements.origin, None
-        if batch is not None and pending.kind != "spike":
-            saved = self._reporter.save_batch(f"{pending.run}-step{pending.step}", batch)
-        return Incident(
-            step=pending.step,
-            rank=self.rank() if origin is None else origin,
-            framework=self.framework,
-            kind=pending.kind,
-            action=pending.action,
-            tensors=tensor_counts(pending.measurements.all_faults()),
-            diagnosis=diagnosis,
-            found=describe_findings(pending),
-            run=pending.run,
-            batch=saved,
-            growth=pending.growth,
-        )
+    def _latest(self) -> Tracker | None:
+        return max(self.trackers.values(), key=lambda each: each.last_update, default=None)
+
+    def _apply_unset_limits(self, pending: PendingIncident, tracker: Tracker) -> None:
+        """Where the user has set no limit, a run is stopped only when nothing else goes well."""
+        stated, own = self._stated_policy, tracker.progress
+        if own is None or pending.kind == "spike" or pending.action not in ("skip", "sanitize"):
+            return
+        if "patience" in self._unset_limits:
+            pending.patient = True
+            pending.policy = dataclasses.replace(pending.policy, patience=stated.patience)
+            # Ranks must stop together, and their clocks do not agree.
+            at_once = self.distributed() or tracker.may_roll_back()
+            due = pending.streak >= stated.patience if at_once else own.has_given_up()
+            if due and pending.step == tracker.step - 1:
+                pending.action, pending.streak = "raise", max(pending.streak, own.streak or 0)
+        too_many = pending.recent_bad > stated.max_bad_fraction * decision.WINDOW
+        if too_many and "max_bad_fraction" in self._unset_limits and not self.rank():
+            share = f"{pending.recent_bad} of the last {decision.WINDOW} steps"
+            self.say_once("share", f"{share} were bad; the run goes on without them")
+        if own.stalled and self._reporter.folders and (save := tracker.weight_saver()):
+            progress.on_stall(functools.partial(self._publisher.save_at_end, pending.run, save))
 
     # What the guard and the trainers' callbacks show.
 
     def incidents(self) -> list[Incident]:
         self.poll_without_raising()
-        return list(self._incidents)
+        return list(self._publisher.incidents)
 
     def skipped(self) -> bool:
         self.poll_without_raising()
-        latest = max(self.trackers.values(), key=lambda each: each.last_update, default=None)
+        latest = self._latest()
         return latest is not None and latest.skipped
 
     def counters(self) -> dict[str, float]:
@@ -213,7 +274,7 @@ class Supervisor:
             "nanguard/bad_steps": float(sum(each.bad_steps for each in trackers)),
             "nanguard/spikes": float(sum(each.spikes for each in trackers)),
             "nanguard/rollbacks": float(sum(each.rollbacks_used for each in trackers)),
-            "nanguard/incidents": float(len(self._incidents)),
+            "nanguard/incidents": float(len(self._publisher.incidents)),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -222,7 +283,7 @@ class Supervisor:
         return {
             "version": STATE_VERSION,
             "optimizers": optimizers + copy.deepcopy(self._unclaimed_states),
-            "incidents": [to_record(incident) for incident in recent],
+            "incidents": [_saved_record(incident) for incident in recent],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -230,7 +291,8 @@ class Supervisor:
         for tracker, saved in zip(self.trackers.values(), optimizers, strict=False):
             tracker.load_state_dict(saved)
         self._unclaimed_states = optimizers[len(self.trackers) :]
-        self._incidents = deque(incidents, maxlen=_KEPT_INCIDENTS)
+        self._publisher.incidents.clear()
+        self._publisher.incidents.extend(incidents)
 
 
 class Report(NamedTuple):
@@ -255,13 +317,45 @@ def report_all(reports: Iterable[Report]) -> None:
 
 def close_all() -> bool:
     """Closes every supervisor of the process. True if one had to stop its run."""
-    return sum(each.close() for each in list(_supervisors)) > 0
+    stopped = sum(each.close() for each in list(_supervisors)) > 0
+    progress.save_if_stalled()
+    return stopped
+
+
+def poll_all() -> None:
+    for each in list(_supervisors):
+        with each.warn_on_error("reading the journal"):
+            each.poll_without_raising()
+
+
+def show_uncaught(error: BaseException) -> None:
+    """An error may pass several hooks on its way out, and is shown once."""
+    if not vars(error).get("_nanguard_seen"):
+        vars(error)["_nanguard_seen"] = True
+        for each in list(_supervisors):
+            with each.warn_on_error("the diagnosis"):
+                each.on_uncaught(error)
+
+
+def _on_first_update(name: str) -> None:
+    if run.current() is not None and not run.happened("update"):
+        say_on_terminal(printable(f"guarding the updates of {name}"))
+    run.note("update")
 
 
 def _retire(tracker: Tracker, retired: list[Tracker]) -> None:
     """The garbage collector may call this anywhere, so it does no more than it must."""
     tracker.drop_snapshots()
     retired.append(tracker)
+
+
+def _saved_record(incident: Incident) -> dict[str, Any]:
+    """Optional fields are left out when empty, so that an older state is saved as it was loaded."""
+    record = to_record(incident)
+    for name in ("samples", "origin", "patch"):
+        if record["diagnosis"] and record["diagnosis"][name] is None:
+            del record["diagnosis"][name]
+    return record
 
 
 def _read_state(state: Any) -> tuple[list[dict[str, Any]], list[Incident]]:

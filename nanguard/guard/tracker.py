@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nanguard.core import decision, rules
@@ -17,11 +18,15 @@ from nanguard.core.policy import Policy
 from nanguard.core.sites import current_site
 from nanguard.core.spikes import Level
 from nanguard.core.stats import ScanResult, Stats
-from nanguard.core.trend import LayerStats, Point, Trend
-from nanguard.guard import run
-from nanguard.guard.interfaces import Gate, Restorable
+from nanguard.core.trend import BLOCK, LayerStats, Point, Trend
+from nanguard.guard.interfaces import Gate, Restorable, Savable, SavedWeights
+from nanguard.guard.progress import Progress
 from nanguard.guard.snapshots import Snapshots
+from nanguard.reporting.console import say
+from nanguard.reporting.failures import WarnOnError
 from nanguard.reporting.reporter import StepListener
+
+WeightSaver = Callable[[Path], "SavedWeights | None"]
 
 _updates = itertools.count(1)
 
@@ -48,8 +53,19 @@ class Tracker:
     """
 
     def __init__(
-        self, policy: Policy, run_id: str, on_step: StepListener, target: Restorable | None = None
+        self,
+        policy: Policy,
+        run_id: str,
+        on_step: StepListener,
+        target: Restorable | None = None,
+        progress: Progress | None = None,
+        warn_on_error: WarnOnError | None = None,
+        on_start: Callable[[], object] = tuple,
     ) -> None:
+        self.progress = progress  # under `install`
+        self._warn_on_error = warn_on_error or WarnOnError()
+        self._on_start = on_start
+        self._has_warned_of_growth = False
         self.policy = policy
         self.run_id = run_id
         self.step = 0  # of the next update
@@ -76,8 +92,11 @@ class Tracker:
         if attempt.decision.verdict.kind:
             self._mend(attempt, verify)
         if measurements.doubtful and attempt.applies and not measurements.scaler_overflow:
-            gate.prepare_undo()
-            attempt.verifying = True
+            try:
+                gate.prepare_undo()
+                attempt.verifying = True
+            except Exception as error:  # The copy may not fit in memory.
+                self._warn_on_error.warn("the copy for undoing an update", error)
         return attempt
 
     def revise(self, attempt: Attempt, measurements: Measurements) -> None:
@@ -146,7 +165,7 @@ class Tracker:
     def advance(self, state: State, skipped: bool) -> None:
         """Takes the state that the latest update has left."""
         if not self.last_update:
-            run.note("update")
+            self._on_start()
         self._state_before, self.state, self.skipped = self.state, state, skipped
         self.last_update = next(_updates)
 
@@ -155,13 +174,37 @@ class Tracker:
         self._trend.add(Point(loss, norm, layers))
         if self.policy.rollbacks:
             self._snapshots.observe(norm)
+        if self.progress is not None:
+            self.progress.good_step()
+        if step % BLOCK == 0 and not self._has_warned_of_growth:
+            self._warn_of_growth(step)
         self._on_step(step, loss, norm)
+
+    def _warn_of_growth(self, step: int) -> None:
+        growth = self._trend.lasting_growth()
+        if growth is not None and self.policy.spike != "ignore":
+            self._has_warned_of_growth = True
+            say(
+                f"by step {step} the loss has grown from {growth[0]:.3g} to {growth[1]:.3g} and "
+                "stayed there. It is finite, so nothing was skipped; the run may have diverged"
+            )
 
     def open_incident(
         self, step: int, kind: float, action: float, measurements: Measurements
     ) -> PendingIncident:
-        self.bad_steps += kind != decision.SPIKE and action != decision.CLIP
+        bad = kind != decision.SPIKE and action != decision.CLIP
+        self.bad_steps += bad
         self.spikes += kind == decision.SPIKE
+        if self.progress is not None and kind != decision.SPIKE:
+            # With the action "warn" the user has asked never to be stopped.
+            held_back = bad and action != decision.WARN
+            (self.progress.bad_step if held_back else self.progress.good_step)()
+        return self.describe(step, kind, action, measurements)
+
+    def describe(
+        self, step: int, kind: float, action: float, measurements: Measurements
+    ) -> PendingIncident:
+        """An incident of this optimizer's run, which is not counted."""
         return PendingIncident(
             run=self.run_id,
             step=step,
@@ -181,7 +224,7 @@ class Tracker:
     def escalate(self, pending: PendingIncident | None) -> PendingIncident | None:
         """Takes the last step's incident, if any. Where the run is diverging and a rollback is
         left, asks for it now: skipping cannot help, and overflow may be hundreds of steps away."""
-        if not self._may_roll_back() or self.policy.action == "warn":
+        if not self.may_roll_back() or self.policy.action == "warn":
             return pending
         if pending is None or pending.kind == "spike":
             if not self._trend.is_runaway(self.policy.patience):
@@ -201,7 +244,7 @@ class Tracker:
         self.changed = True
         self._next_verification = self.step
         target = None if self._target is None else self._target()
-        if target is None or not self._may_roll_back():
+        if target is None or not self.may_roll_back():
             return
         snapshot = self._snapshots.choose()
         target.restore(snapshot.contents)
@@ -212,7 +255,7 @@ class Tracker:
         pending.rollbacks_left = self.policy.rollbacks - self.rollbacks_used
         pending.lr_scale = self.state.lr_scale
 
-    def _may_roll_back(self) -> bool:
+    def may_roll_back(self) -> bool:
         left = self.rollbacks_used < self.policy.rollbacks and self.policy.action != "raise"
         return left and self._snapshots.has_one()
 
@@ -232,9 +275,21 @@ class Tracker:
         """
         step = self.step if step is None else step
         if self.rollbacks_used < self.policy.rollbacks and self._snapshots.due(step):
-            contents = capture()
+            try:
+                contents = capture()
+            except Exception as error:  # The copy may not fit in memory.
+                self._warn_on_error.warn("the snapshot for a rollback", error)
+                self._snapshots.postpone(step)
+                return
             if contents is not None:
                 self._snapshots.keep(step, contents)
+
+    def weight_saver(self) -> WeightSaver | None:
+        """A function that writes the last good weights, and keeps them alive until then."""
+        target = None if self._target is None else self._target()
+        if not isinstance(target, Savable):
+            return None
+        return lambda stem: target.save(stem, self._snapshots.trusted_contents())
 
     def drop_snapshots(self) -> None:
         self._snapshots = Snapshots(self.policy.snapshot_every)

@@ -14,6 +14,7 @@ from typing import Any
 
 from nanguard.core.incident import Incident, to_record
 
+_SEARCHED = 4 << 20  # bytes at the end, for a line that is to be replaced
 _LOG_NAME = re.compile(r"incidents(?:\.rank(\d+))?\.jsonl")
 
 
@@ -27,22 +28,45 @@ def rank_of_log(path: Path) -> int | None:
     return int(match[1] or 0) if match else None
 
 
-def append_incident(folder: Path, rank: int, incident: Incident) -> None:
-    """Add a whole line to the log of `rank`, or raise OSError and leave the log as it was."""
-    line = json.dumps(_plain(to_record(incident)), allow_nan=False).encode() + b"\n"
+def append_incident(
+    folder: Path, rank: int, incident: Incident, replacing: Incident | None = None
+) -> int:
+    """Add a whole line to the log of `rank`, or raise OSError and leave the log as it was.
+
+    `replacing` is an earlier account of the same incident. Returns the length of the line.
+    """
+    line = _encode(incident)
     folder.mkdir(parents=True, exist_ok=True)
     with log_path(folder, rank).open("a+b", buffering=0) as log:
         _lock(log)
         size = log.seek(0, os.SEEK_END)
-        if size and _last_byte(log) != b"\n":  # A kill cut the line before this one.
+        log.seek(max(size - (_SEARCHED if replacing else 1), 0))
+        tail = log.read(size - log.tell())
+        found = tail.rfind(_encode(replacing)) if replacing else -1
+        removed = tail[found:] if found >= 0 else b""
+        later = removed.partition(b"\n")[2]  # what other processes have added since
+        if not removed and tail[-1:] not in (b"", b"\n"):  # A kill cut the line before this one.
             line = b"\n" + line
+        start = size - len(removed)
         try:
-            while line:
-                line = line[log.write(line) :]
+            if removed:
+                log.truncate(start)
+            _write(log, line + later)
         except OSError:
             with contextlib.suppress(OSError):
-                log.truncate(size)
+                log.truncate(start)
+                _write(log, removed)
             raise
+    return len(line)
+
+
+def _encode(incident: Incident) -> bytes:
+    return json.dumps(_plain(to_record(incident)), allow_nan=False).encode() + b"\n"
+
+
+def _write(log: FileIO, data: bytes) -> None:
+    while data:
+        data = data[log.write(data) :]
 
 
 def _lock(log: FileIO) -> None:
@@ -52,11 +76,6 @@ def _lock(log: FileIO) -> None:
 
         with contextlib.suppress(OSError):  # Some cluster file systems have none.
             fcntl.flock(log, fcntl.LOCK_EX)
-
-
-def _last_byte(log: FileIO) -> bytes:
-    log.seek(-1, os.SEEK_END)
-    return log.read(1)
 
 
 def _plain(value: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from nanguard.core.decision import WINDOW
-from nanguard.core.incident import Incident, describe_diagnosis, labelled
-from nanguard.core.measurements import Fault, Role
+from nanguard.core.incident import Incident, describe_diagnosis, labelled, printable, short_path
+from nanguard.core.measurements import FATAL, Fault, Role
 from nanguard.core.pending import PendingIncident
 from nanguard.reporting.console import say
 
@@ -75,19 +75,25 @@ def _describe_group(faults: Sequence[Fault], gradients: str) -> str:
 
 
 def describe_incident(
-    incident: Incident, pending: PendingIncident, hint: str | None, ranks: bool
+    incident: Incident, pending: PendingIncident, ranks: bool, notes: Mapping[str, str | None]
 ) -> str:
-    rank = f" (rank {incident.rank})" if ranks else ""
-    lines = [f"step {incident.step}{rank} {_HEADLINES[incident.action]}"]
-    lines.append(labelled("found", incident.found))
+    """`notes` are further lines, by their labels."""
+    step = f"step {incident.step}{f' (rank {incident.rank})' if ranks else ''}"
+    if incident.kind == "spike" and incident.action == "warn":
+        return printable(f"{step} is a spike, and was applied: {incident.found}")
+    headline = f"{step} {_HEADLINES[incident.action]}"
+    if pending.headline is not None:
+        headline = printable(f"{pending.headline} (at {step})")
+    lines = [headline, labelled("found", incident.found)]
     if incident.diagnosis is not None:
         lines += describe_diagnosis(incident.diagnosis)
-    extras = (("batch", incident.batch), ("trace", hint), ("next", _outlook(pending)))
-    return "\n".join(lines + [labelled(label, text) for label, text in extras if text])
+    extras = {"batch": incident.batch, **notes, "next": _outlook(pending)}
+    return "\n".join(lines + [labelled(label, text) for label, text in extras.items() if text])
 
 
 def _outlook(pending: PendingIncident) -> str | None:
     policy, left = pending.policy, pending.rollbacks_left
+    incurable = any(fault.role in FATAL for fault in pending.measurements.faults)
     if pending.action == "rollback":
         return (
             f"restored the state from before step {pending.restored_step}; the learning rate "
@@ -96,7 +102,7 @@ def _outlook(pending: PendingIncident) -> str | None:
     if pending.action == "raise":
         if policy.action == "raise":
             return None
-        if pending.streak >= policy.patience:
+        if (pending.patient and not incurable) or pending.streak >= policy.patience:
             return f"skipping no longer helps: {_count(pending.streak, 'bad step')} in a row"
         if pending.recent_bad > policy.max_bad_fraction * WINDOW:
             return (
@@ -106,6 +112,9 @@ def _outlook(pending: PendingIncident) -> str | None:
         return "skipping cannot cure this"
     if pending.kind == "spike" or pending.action in ("warn", "clip"):
         return None
+    if pending.patient and not left:
+        so_far = _count(pending.bad_steps, "bad step")
+        return f"{so_far} so far; the run stops only if good steps no longer come"
     ending = "roll back" if left > 0 else "stop the run"
     return f"{_count(pending.bad_steps, 'bad step')} so far; {policy.patience} in a row {ending}"
 
@@ -122,6 +131,7 @@ class Terminal:
         self._origins: dict[str, list[int]] = {}  # first step, last step, count
         self._origin_of: dict[Hashable, str] = {}  # by symptom
         self._shown: set[Hashable] = set()
+        self._last: tuple[Hashable, str] = None, ""
 
     def show(self, incident: Incident, message: str | None) -> None:
         """Counts the incident, and prints `message` unless it is None or a repeat."""
@@ -137,13 +147,21 @@ class Terminal:
         tally = self._origins.setdefault(origin, [incident.step, incident.step, 0])
         tally[1:] = incident.step, tally[2] + 1
         key = (incident.action, origin) if located else symptom
-        repeat = key in self._shown and incident.action not in _NEVER_FOLDED
+        # One batch may reach many optimizers, each with tensors of its own.
+        batch = (incident.step, incident.kind, incident.action)
+        same_batch = not located and batch == self._last[0] and incident.run != self._last[1]
+        self._last = batch, incident.run
+        repeat = (key in self._shown or same_batch) and incident.action not in _NEVER_FOLDED
         self._shown.update((key, symptom))
         if message is not None and not repeat:
             say(message, logging.ERROR if incident.action == "raise" else logging.WARNING)
 
     def summarise(self, most: int = 8) -> None:
-        if not self._actions:
+        if list(self._origins) in ([], ["spike"]) and set(self._actions) <= {"warn"}:
+            spikes = self._actions.pop("warn", 0)
+            self._origins.clear()
+            if spikes > 1:
+                say(f"{spikes} incidents in this run: all were spikes, and were applied")
             return
         total = _count(sum(self._actions.values()), "incident")
         actions = ", ".join(f"{n} {_PARTICIPLES[action]}" for action, n in self._actions.items())
@@ -162,5 +180,6 @@ def _origin(incident: Incident) -> str:
         return f"{incident.kind} on rank {incident.rank}"
     if diagnosis is None:
         return incident.kind if incident.kind == "spike" else f"{incident.kind}, not traced"
-    place = f" at {diagnosis.file}:{diagnosis.line}" if diagnosis.file else ""
+    place = f" at {short_path(diagnosis.file)}:{diagnosis.line}" if diagnosis.file else ""
+    place += f", inside {short_path(diagnosis.origin)}" if diagnosis.origin else ""
     return f"{diagnosis.cause or incident.kind}{place}"

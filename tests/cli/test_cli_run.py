@@ -128,6 +128,7 @@ def test_a_jax_that_cannot_be_patched_stops_only_a_script_that_trains_with_it(ru
     [
         ([], "name a script"),
         (["missing.py"], "can't open file 'missing.py'"),
+        (["--max-bad-fraction", "2", "."], "max_bad_fraction must be"),
         (["--patience", "0", "."], "patience must be"),
         (["--trace-from", "-1", "."], "whole number"),
     ],

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from nanguard.core.incident import Incident
+from nanguard.core.incident import Diagnosis, Incident, short_path
 from nanguard.reporting.report.charts import sparkline
 from nanguard.reporting.report.jobs import Job, Origin, symptom_of
 from nanguard.reporting.report.markup import Content, Markup, tag
@@ -68,10 +68,16 @@ def card(job: Job, origin: Origin, anchor: str) -> Markup:
         heading,
         source if found.source else None,
         tag("dl", facts),
+        _patch(found.patch) if found.patch else None,
         _occurrences(origin.incidents, ranks=_spans_ranks(job)),
         class_=style_of(origin),
         id=anchor,
     )
+
+
+def _patch(diff: str) -> Content:
+    lines = tag("pre", [[line, Markup("\n")] for line in diff.expandtabs(4).splitlines()])
+    return tag("p", "This patch was tried on the failed step, and cured it:"), lines
 
 
 def _spans_ranks(job: Job) -> bool:
@@ -80,6 +86,7 @@ def _spans_ranks(job: Job) -> bool:
 
 def _facts(job: Job, origin: Origin) -> Iterator[tuple[str, str | None]]:
     found, first = origin.diagnosis, origin.incidents[0]
+    yield "inside", found.origin and short_path(found.origin)
     yield from (("cause", found.detail), ("then", found.surfaced), ("fix", found.fix))
     if origin.is_traced or first.kind == "spike":
         return
@@ -107,6 +114,7 @@ def _table(incidents: Sequence[Incident], ranks: bool) -> Markup:
         "action": [each.action for each in incidents],
         "found": [_found(each) for each in incidents],
         "rows": [_rows(each) for each in incidents],
+        "samples": [_numbers((each.diagnosis or Diagnosis()).samples) for each in incidents],
         "gradient growth before it": list(map(_growth, incidents, [None, *incidents])),
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
@@ -130,10 +138,14 @@ def _found(incident: Incident) -> Content:
 def _rows(incident: Incident) -> str:
     if incident.diagnosis is None or not (rows := incident.diagnosis.rows):
         return ""
-    text = ", ".join(map(str, rows[:_MOST_BATCH_ROWS]))
-    if len(rows) > _MOST_BATCH_ROWS:
-        text += f" and {len(rows) - _MOST_BATCH_ROWS} more"
-    return f"{text} (of {size})" if (size := incident.diagnosis.batch_size) else text
+    size = incident.diagnosis.batch_size
+    return f"{_numbers(rows)} (of {size})" if size else _numbers(rows)
+
+
+def _numbers(numbers: list[int] | None) -> str:
+    text = ", ".join(map(str, (numbers or [])[:_MOST_BATCH_ROWS]))
+    left_out = len(numbers or []) - _MOST_BATCH_ROWS
+    return f"{text} and {left_out} more" if left_out > 0 else text
 
 
 def _growth(incident: Incident, previous: Incident | None) -> Content:

@@ -15,10 +15,12 @@ from typing import NoReturn
 
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
-from nanguard.guard import run
+from nanguard.guard import progress, run
 from nanguard.guard.run import RunSettings
 from nanguard.patching import patches
 from nanguard.patching.import_hooks import stop_waiting, when_imported
+from nanguard.reporting import console
+from nanguard.runner import ending
 
 SETTINGS_VARIABLE = "NANGUARD_SESSION"
 
@@ -56,14 +58,19 @@ def install(
         policy=policy or before.policy,
         out=before.out if out is None else str(Path(out).resolve()),
         on_incident=on_incident or before.on_incident,
+        unset_limits=before.unset_limits if policy is None else (),
     )
     if vars(settings) != vars(before) or run.current() is None:
         start(settings)
+        if settings.scratch is None:  # Otherwise `nanguard run` sees to it.
+            _undo.enter_context(ending.own_exit_status())
 
 
 def uninstall() -> None:
     """Undoes `install`, and removes every patch that no `Guard` of the script's still needs."""
     _undo.close()
+    progress.reset()
+    run.forget_events()
     if patches.applied():
         gc.collect()  # A guard that is garbage must not keep its patches.
         patches.remove_unheld()
@@ -74,6 +81,8 @@ def start(settings: RunSettings) -> None:
     _undo.close()
     run.activate(settings)
     _undo.callback(_end, settings)
+    console.insist(True)
+    ending.INSTALL.apply(settings)
     os.environ[SETTINGS_VARIABLE] = settings.to_json()
     _set_python_path([_STARTUP])
     try:
@@ -89,6 +98,7 @@ def _end(settings: RunSettings) -> None:
         automatic.dismiss_all()
     patches.release(settings)
     run.activate(None)
+    console.insist(False)
     os.environ.pop(SETTINGS_VARIABLE, None)
     _set_python_path([])
 

@@ -1,0 +1,1 @@
+"""Guards code that knows nothing of nanguard: `install`, child processes, and how a run ends."""
