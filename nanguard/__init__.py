@@ -8,7 +8,7 @@ if _typing.TYPE_CHECKING:
     from nanguard.core.policy import Policy
     from nanguard.core.scan import check, scan
     from nanguard.diagnosis.compare import compare
-    from nanguard.guard.explain import explain
+    from nanguard.guard.replay.explain import explain
     from nanguard.reporting.batches import load_batch
     from nanguard.runner.install import install, uninstall
 

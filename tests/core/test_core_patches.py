@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from nanguard.guard import sandbox
+from nanguard.guard.replay import sandbox
 from nanguard.patching import patches
 from nanguard.patching.patches import Moment, Patch, table
 

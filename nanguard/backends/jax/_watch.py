@@ -17,7 +17,7 @@ from nanguard.backends.jax._protect.snapshot import capture
 from nanguard.backends.jax._thread import UpdateCall, WatchedCall, report, thread
 from nanguard.core.measurements import Measurements
 from nanguard.guard.losses import loss_value
-from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.guard.supervisor import Report, Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
 

@@ -14,7 +14,7 @@ from nanguard.backends.numpy._protect.gate import NumpyGate, ProtectedParams
 from nanguard.core import rules
 from nanguard.core.measurements import Role
 from nanguard.guard.losses import find_loss, loss_value
-from nanguard.guard.sandbox import StepInfo
+from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.step import StepCall, replaying
 from nanguard.guard.supervisor import Report, Supervisor
 from nanguard.patching.tracebacks import hide_own_frames

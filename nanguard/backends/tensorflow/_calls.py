@@ -22,7 +22,7 @@ from nanguard.backends.tensorflow._passes import (
     notes_of,
 )
 from nanguard.backends.tensorflow._stash import Call, Excerpt, Stash, can_stash
-from nanguard.guard.sandbox import ReplayEnd
+from nanguard.guard.replay.sandbox import ReplayEnd
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from nanguard.backends.tensorflow._stash import Call
 from nanguard.core.incident import Incident
 from nanguard.core.monitor import Case
 from nanguard.core.policy import Policy
-from nanguard.guard.sandbox import StepInfo
+from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.patching.import_hooks import when_imported
 
 Optimizer = TypeVar("Optimizer")

@@ -20,7 +20,7 @@ from nanguard.backends.tensorflow._update import Suspects, Update
 from nanguard.backends.tensorflow._variables import is_inexact
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.sandbox import RandomState, ReplayEnd, replay_sandbox
+from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
 from nanguard.reporting.reporter import Batch
 
 LATER_STATE = "which saw variables that the step had already changed"

@@ -13,7 +13,7 @@ from nanguard.backends.tensorflow._passes import Buffer, Notes, eager
 from nanguard.backends.tensorflow._stash import Call
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.monitor import Case
-from nanguard.guard.sandbox import StepInfo
+from nanguard.guard.replay.sandbox import StepInfo
 
 # A replay also runs the passes of the updates that came before the bad one in the same call.
 _MOST_REPEATED = 8

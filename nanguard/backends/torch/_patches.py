@@ -27,7 +27,7 @@ from nanguard.backends.torch._moments import (
 from nanguard.backends.torch._protect import scaler
 from nanguard.backends.torch._protect.backward import on_backward
 from nanguard.backends.torch._protect.step import guarded_step
-from nanguard.guard.sandbox import unless_replaying
+from nanguard.guard.replay.sandbox import unless_replaying
 from nanguard.patching.patches import Patch, table
 
 

@@ -12,7 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from nanguard.backends.torch._arrays.deferred import Pending
 from nanguard.core.stats import ScanResult
-from nanguard.guard.recorder import Recorder
+from nanguard.guard.replay.recorder import Recorder
 from nanguard.guard.step import StepCall
 
 # Reentrant checkpointing starts backward passes within the real one.

@@ -17,7 +17,7 @@ from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._protect.parameters import Parameters
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace, Value
-from nanguard.guard.recorder import Recorder
+from nanguard.guard.replay.recorder import Recorder
 from nanguard.reporting.failures import WarnOnError
 
 

@@ -24,7 +24,7 @@ from nanguard.core import tree
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace, Value
-from nanguard.guard.recorder import Recorder
+from nanguard.guard.replay.recorder import Recorder
 from nanguard.reporting.failures import WarnOnError
 
 _OF_PARAMETERS = re.compile(r"(^|[._])(params?|parameters|model|net|theta|kernel|variables)\b")

@@ -30,8 +30,8 @@ from nanguard.core.measurements import Role
 from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
-from nanguard.guard.reachable import ReachableNames
-from nanguard.guard.sandbox import ReplayEnd, StepInfo, replay_sandbox
+from nanguard.guard.replay.reachable import ReachableNames
+from nanguard.guard.replay.sandbox import ReplayEnd, StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
 from nanguard.reporting.reporter import Batch
 

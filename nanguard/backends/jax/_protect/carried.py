@@ -14,7 +14,7 @@ from nanguard.backends.jax._leaves import is_inexact, named_leaves
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.scan import scan_arrays
 from nanguard.guard.losses import find_loss
-from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.replay.reachable import ReachableNames
 
 
 class CarriedState:

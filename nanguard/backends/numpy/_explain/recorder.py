@@ -16,7 +16,7 @@ from nanguard.core.sites import Site, current_site
 from nanguard.core.tree import leaves
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Record, Remap, Trace, Value
-from nanguard.guard.recorder import Recorder
+from nanguard.guard.replay.recorder import Recorder
 from nanguard.reporting.failures import WarnOnError
 
 _FLAG_CAUSES = {"divide": "singularity", "overflow": "overflow", "invalid": "domain"}

@@ -11,7 +11,7 @@ from nanguard.backends.numpy._protect.snapshot import Snapshot
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.losses import find_loss
-from nanguard.guard.sandbox import StepInfo, replay_sandbox
+from nanguard.guard.replay.sandbox import StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
 from nanguard.guard.supervisor import Supervisor
 from nanguard.reporting.reporter import Batch

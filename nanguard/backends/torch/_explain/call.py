@@ -9,7 +9,7 @@ import torch
 
 from nanguard.backends.torch._explain.recorder import TorchRecorder
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.replay.reachable import ReachableNames
 
 
 def trace_call(

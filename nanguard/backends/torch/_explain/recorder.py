@@ -18,7 +18,7 @@ from nanguard.backends.torch._moments import TRACING
 from nanguard.core.measurements import Role
 from nanguard.core.tree import arrays, leaves
 from nanguard.diagnosis.trace import Value
-from nanguard.guard.recorder import Recorder
+from nanguard.guard.replay.recorder import Recorder
 from nanguard.reporting.failures import WarnOnError
 
 # Between two updates a script may prepare its data or evaluate for hours. The trace then starts

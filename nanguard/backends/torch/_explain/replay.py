@@ -14,7 +14,7 @@ from nanguard.backends.torch._protect.snapshot import Pairs, load
 from nanguard.backends.torch._thread import thread
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.sandbox import ReplayEnd
+from nanguard.guard.replay.sandbox import ReplayEnd
 from nanguard.reporting.failures import WarnOnError
 
 

@@ -13,7 +13,7 @@ import torch
 
 from nanguard.backends.torch import _internals
 from nanguard.guard.losses import find_loss
-from nanguard.guard.sandbox import StepInfo, replay_sandbox
+from nanguard.guard.replay.sandbox import StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
 
 AFTER_UPDATES = "which came after the step's other updates"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.guard.step import thread
 from nanguard.patching.patches import Hook, Moment, Patch, table
 

@@ -16,7 +16,7 @@ from nanguard.core.incident import Diagnosis
 from nanguard.core.sites import is_user_file
 from nanguard.core.tree import arrays
 from nanguard.diagnosis.diagnose import diagnose
-from nanguard.guard.reachable import ReachableNames
+from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.patching.tracebacks import hide_own_frames
 
 _PACKAGES = {

@@ -1,0 +1,1 @@
+"""Running a step again under a recorder, without leaving a mark on the run."""
