@@ -35,7 +35,7 @@ _HOMES = {
     "Policy": "core.policy",
     "check": "core.scan",
     "compare": "diagnosis.compare",
-    "explain": "guard.explain",
+    "explain": "guard.replay.explain",
     "install": "runner.install",
     "load_batch": "reporting.batches",
     "scan": "core.scan",
