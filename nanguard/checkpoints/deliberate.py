@@ -11,6 +11,9 @@ from nanguard.checkpoints.tensors import Tensor
 _TRAINED = re.compile(
     r"weight|kernel|embedding|gamma|beta|exp_avg|momentum|running_|moving_|gradient|^(w|mu|nu)\d*$"
 )
+# A bias is trained too, and often starts as zeros. But GPT's causal mask goes by that name.
+_BIAS = re.compile(r"bias|offset|intercept|(^|_)b\d*($|_)")
+_MASK = re.compile(r"masks?(_?(\d+|value|cache|buffer))?$|^masked_bias$")
 # What starts at infinity: the best score so far, a quantisation observer's range, L-BFGS's records.
 _EXTREME = re.compile(
     r"best(_\w+)?$|best_k_models|kth_value|(^|\.)(min|max)_vals?$"
@@ -21,28 +24,38 @@ _EXTREME = re.compile(
 def deliberate_use(tensor: Tensor) -> str | None:
     """What the tensor's infinities look like, in a few words; None if they look like a fault."""
     name = tensor.name.lower()
-    last_word = re.split(r"[./]", name.removesuffix(".value"))[-1]
-    if tensor.stats.nan or ("mask" not in last_word and _TRAINED.search(last_word)):
+    last_word = re.split(r"[./]", re.sub(r"(\.value|:\d+)$", "", name))[-1]
+    stats = tensor.stats
+    if stats.nan:
         return None
+    if _MASK.search(last_word) and not stats.posinf:
+        return "a mask"
+    if _TRAINED.search(last_word):
+        return None
+    if _BIAS.search(last_word):
+        return "a mask" if _is_causal(tensor) else None
     if _EXTREME.search(name) and _is_untouched(tensor):
         return "a starting value"
-    if not tensor.stats.posinf and ("mask" in last_word or _is_additive_mask(tensor)):
-        return "a mask"
-    return None
+    return "a mask" if _is_causal(tensor) or _is_additive_mask(tensor) else None
 
 
 def _is_untouched(tensor: Tensor) -> bool:
     return math.prod(tensor.shape) in (tensor.stats.posinf, tensor.stats.neginf)
 
 
+def _side(tensor: Tensor) -> int:
+    """The side of a square, or of a stack of squares, that has no +inf; otherwise 0."""
+    is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
+    return tensor.shape[-1] if is_square and not tensor.stats.posinf else 0
+
+
 def _is_additive_mask(tensor: Tensor) -> bool:
-    """Zeros and -inf, or any values with exactly a triangle's worth of -inf, as ALiBi has."""
-    size, stats = math.prod(tensor.shape), tensor.stats
-    if stats.absmax == 0:
-        return size > 1
-    side = tensor.shape[-1]
-    return (
-        side > 3
-        and tensor.shape[-2:] == (side, side)
-        and stats.neginf * 2 * side == size * (side - 1)
-    )
+    """A square of zeros and -inf. A mask that hid everything would be of no use."""
+    return _side(tensor) > 1 and tensor.stats.absmax == 0 and not _is_untouched(tensor)
+
+
+def _is_causal(tensor: Tensor) -> bool:
+    """A square with exactly a triangle's worth of -inf. The rest may be any, as in ALiBi."""
+    side = _side(tensor)
+    fits = tensor.stats.neginf * 2 * side == math.prod(tensor.shape) * (side - 1)
+    return fits and (side > 3 or (side > 1 and tensor.stats.absmax == 0))

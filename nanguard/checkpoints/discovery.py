@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,28 +17,33 @@ from nanguard.checkpoints.formats import (
     identify,
     listed_shards,
 )
-from nanguard.checkpoints.order import is_numbered, natural_key, save_folder, series_of
-from nanguard.checkpoints.readers import orbax
+from nanguard.checkpoints.names import (
+    has_checkpoint_suffix,
+    holds_no_weights,
+    is_nondescript,
+    is_named_like_checkpoint,
+    is_numbered,
+    natural_key,
+    save_folder,
+    series_of,
+    suggests_weights,
+)
+from nanguard.checkpoints.readers import distributed, orbax
+from nanguard.checkpoints.signatures import HEAD_BYTES
 
 _TENSORFLOW_PART = re.compile(r"(.+)\.(index|data-\d+-of-\d+)")
 _SHARD = re.compile(r"(.*\D)(\d+)(-of-(\d{1,6})(?!\d).*)")
-# Only content makes a file readable. A name is evidence that an unreadable one was meant to be.
-_CHECKPOINT_SUFFIX = re.compile(
-    r"\.(safetensors|pth?|ckpt|bin|pth\.tar|np[yz]|keras|h5|hdf5|msgpack|flax|eqx|dy|dynet|model"
-    r"|weights|params|distcp|onnx|gguf)$",
-    re.IGNORECASE,
-)
-_TOKENIZER = re.compile(r"(tokenizer|piece|bpe|spm)\.model$")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What gets one verdict: a file, an Orbax folder, or shards with their index."""
+    """What gets one verdict: a file, a folder that is one format, or shards with their index."""
 
     path: Path
     parts: tuple[Path, ...] = ()
     problem: str | None = None
-    save: Path | None = None  # The searched folder that it forms one save with.
+    within: Path | None = None  # The folder that was searched, unless the file itself was given.
+    must_hold_weights: bool = False
 
 
 class Discovery:
@@ -58,7 +64,10 @@ class Discovery:
             if not path.is_dir():
                 return [_checkpoint_at(path)]
             self._visited.clear()
-            found = [replace(it, save=save_folder(it.path, path)) for it in self._in_folder(path)]
+            before = len(self.passed_over)
+            found = list(self._in_folder(path))
+            found, self.passed_over[before:] = _weigh(found, self.passed_over[before:], path)
+            found = [replace(each, within=path) for each in found]
         except Exception as error:  # zipfile fails in many ways on a damaged file.
             return [Checkpoint(path, problem=describe_error(error))]
         return found or [Checkpoint(path, problem="no checkpoint in this folder")]
@@ -73,10 +82,13 @@ class Discovery:
                 return
             entries = sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry))
             folders = [entry for entry in entries if entry.is_dir()]
+            files = set(entries) - set(folders)
+            if parts := set(filter(distributed.is_part, files)):
+                yield Checkpoint(folder, (folder,))
         except OSError as error:
             yield Checkpoint(folder, problem=describe_error(error))
             return
-        yield from self._among_files(sorted(set(entries) - set(folders)))
+        yield from self._among_files(sorted(files - parts))
         for entry in folders:
             if not entry.name.startswith("."):
                 yield from self._in_folder(entry)
@@ -96,7 +108,7 @@ class Discovery:
                 known.append(Checkpoint(path, problem=describe_error(error)))
         series = {series_of(each.path) for each in known}
         for each in unknown:
-            if series_of(each.path) in series or _is_named_like_checkpoint(each.path):
+            if series_of(each.path) in series or is_named_like_checkpoint(each.path):
                 known.append(each)
             else:
                 self.passed_over.append(each.path)
@@ -113,6 +125,8 @@ def _checkpoint_at(path: Path) -> Checkpoint:
     path.stat()  # Raises with the cause if there is no such file.
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise UnknownFormatError("not a regular file")
+    if distributed.is_part(path):
+        return Checkpoint(path.parent, (path.parent,))
     try:
         identify(path)
     except UnknownFormatError:
@@ -134,20 +148,74 @@ def _tensorflow_index(path: Path) -> Path | None:
     return index if has_data or (path.is_file() and identify(path) is TENSORFLOW) else None
 
 
-def _is_named_like_checkpoint(path: Path) -> bool:
-    if path.name.startswith(".") or _TOKENIZER.search(path.name):
+def _weigh(
+    found: list[Checkpoint], others: list[Path], within: Path
+) -> tuple[list[Checkpoint], list[Path]]:
+    """Weights are the bulk of a save. Where the bulk is not read, the save is not known.
+
+    Returns the checkpoints, with such files among them, and the files that are still passed over.
+    """
+    readable: dict[Path, list[Checkpoint]] = defaultdict(list)
+    unread: dict[Path, list[Path]] = defaultdict(list)
+    for each in found:
+        readable[save_folder(each.path, within) or each.path.parent].append(each)
+    for path in filter(_may_hold_weights, others):
+        nearest = next((folder for folder in path.parents if folder in readable), path.parent)
+        unread[save_folder(path, within) or nearest].append(path)
+    above_weights = {
+        folder
+        for each in found
+        if not is_nondescript(each.path)
+        for folder in (each.path, *each.path.parents)
+    }
+    checkpoints, suspects = [], set()
+    for folder in {*readable, *unread}:
+        sizes = {each: sum(map(_size, each.parts)) for each in readable[folder]}
+        total = sum(sizes.values())
+        for each, size in sizes.items():
+            is_bulk = len(sizes) > 1 and 2 * size > total and suggests_weights(each.path)
+            checkpoints.append(replace(each, must_hold_weights=is_bulk))
+        lacks_weights = bool(sizes) and folder not in above_weights
+        is_save = is_numbered(folder.name) or (bool(sizes) and folder.name.isdigit())
+        files = [
+            path
+            for path in unread[folder]
+            if is_save or lacks_weights or (sizes and suggests_weights(path))
+        ]
+        if sum(map(_size, files)) > total:
+            suspects.add(max(files, key=_size))
+        if lacks_weights:
+            suspects.update(path for path in files if suggests_weights(path))
+    problem = "unknown format, and it may hold the weights that the files beside it lack"
+    checkpoints += [Checkpoint(path, problem=problem) for path in suspects]
+    return checkpoints, [path for path in others if path not in suspects]
+
+
+def _may_hold_weights(path: Path) -> bool:
+    if holds_no_weights(path) or not path.is_file():
         return False
-    suffix = path.suffix
-    has_own_suffix = re.fullmatch(r"\.[A-Za-z]\w{0,7}", suffix) and not is_numbered(suffix)
-    is_next_in_series = is_numbered(path.name) and not has_own_suffix
-    return bool(_CHECKPOINT_SUFFIX.search(path.name)) or is_next_in_series
+    try:
+        identify(path)
+    except UnknownFormatError:
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+        is_binary = any(byte < 9 or byte > 0xF7 for byte in head)
+        return is_binary or "weight" in path.name.lower()
+    return False  # A batch that nanguard saved.
+
+
+def _size(path: Path) -> int:
+    if path.is_dir():
+        return sum(each.stat().st_size for each in path.rglob("*") if each.is_file())
+    data = path.parent.glob(f"{glob.escape(path.stem)}.data-*") if path.suffix == ".index" else ()
+    return sum(each.stat().st_size for each in (path, *data) if each.is_file())
 
 
 def _missing_shards(files: list[Path]) -> Iterator[Checkpoint]:
     """`model-00001-of-00003` promises two more, whether or not an index was written."""
     sets: dict[tuple[str, int, str, int], set[int]] = {}
     for path in files:
-        if (shard := _SHARD.fullmatch(path.name)) and _CHECKPOINT_SUFFIX.search(path.name):
+        if (shard := _SHARD.fullmatch(path.name)) and has_checkpoint_suffix(path):
             key = (shard[1], len(shard[2]), shard[3], int(shard[4]))
             sets.setdefault(key, set()).add(int(shard[2]))
     for (before, digits, after, count), present in sets.items():

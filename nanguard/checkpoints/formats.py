@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,15 +10,17 @@ from typing import NamedTuple
 from nanguard.checkpoints.archives import open_archive
 from nanguard.checkpoints.errors import UnreadableError
 from nanguard.checkpoints.readers import (
+    distributed,
     dynet,
     flax,
     keras,
     npy,
     orbax,
+    pickles,
     safetensors,
     tensorflow,
-    torch,
 )
+from nanguard.checkpoints.signatures import HEAD_BYTES, signature_of
 from nanguard.checkpoints.tensors import Tensor
 from nanguard.reporting.batches import MANIFEST
 from nanguard.reporting.text import encoding_of, open_text
@@ -37,52 +38,56 @@ class UnknownFormatError(UnreadableError):
 ORBAX = Format("orbax", orbax.read)
 TENSORFLOW = Format("tensorflow", tensorflow.read)
 SAVED_BATCH = Format("saved batch", npy.read_npz)
+PICKLE = Format("pickle", pickles.read)
 
-_HEAD_BYTES = 4096
 _LARGEST_INDEX = 256 << 20
-_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends TensorFlow's index.
-_SAFETENSORS_START = re.compile(rb'(?![\t\n\r -~]{8}).{8}\s*\{\s*["}]', re.DOTALL)
-# A map or a list whose first key or item is of a kind that Flax writes, or a bare array.
-_MSGPACK_START = re.compile(
-    rb"([\x81-\x9f]|[\xdc\xde]..)[\x00\x01\xa1-\xbf\xd9\x81-\x8f\xc7-\xc9]"
-    rb"|(\xc7.|\xc8..|\xc9....)\x01",
-    re.DOTALL,
-)
+_READERS = {
+    "npy": npy.read_npy,
+    "hdf5": keras.read_hdf5,
+    "torch legacy": pickles.read,
+    "safetensors": safetensors.read,
+    "flax": flax.read,
+}
 
 
 def identify(path: Path) -> Format:
+    if path.is_dir():
+        return ORBAX if orbax.is_checkpoint(path) else Format("torch distributed", distributed.read)
     with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
+        head = file.read(HEAD_BYTES)
         file.seek(max(file.seek(0, 2) - len(_TABLE_MAGIC), 0))
         tail = file.read()
     if not head:
         raise UnknownFormatError("the file is empty")
-    if head.startswith(b"PK\3\4"):
+    kind = signature_of(head)
+    if kind == "zip":
         return _identify_archive(path)
-    if head.startswith(b"\x93NUMPY"):
-        return Format("npy", npy.read_npy)
-    if head.startswith(b"\x89HDF\r\n\x1a\n"):
-        return Format("hdf5", keras.read_hdf5)
-    if _TORCH_MAGIC.to_bytes(10, "little") in head[:32] or b"%d" % _TORCH_MAGIC in head[:32]:
-        return Format("torch legacy", torch.read_legacy)
     if tail == _TABLE_MAGIC:
         return TENSORFLOW
-    if _SAFETENSORS_START.match(head):
-        return Format("safetensors", safetensors.read)
+    if kind == "pickle" or (kind in pickles.COMPRESSIONS and _holds_pickle(path, kind)):
+        return PICKLE
+    if kind in _READERS:
+        return Format(kind, _READERS[kind])
     text = head.decode(encoding_of(head), errors="replace").lstrip()
     if text.startswith(("#Parameter#", "#LookupParameter#")):
         return Format("dynet", dynet.read)
-    if _MSGPACK_START.match(head):
-        return Format("flax", flax.read)
     raise UnknownFormatError(_describe_unknown(head))
+
+
+def _holds_pickle(path: Path, compression: str) -> bool:
+    try:
+        with path.open("rb") as file, pickles.open_compressed(file, compression) as stream:
+            return signature_of(stream.read(HEAD_BYTES)) in ("pickle", "torch legacy")
+    except Exception as error:  # Each library has its own. The file may be a log, still open.
+        raise UnknownFormatError(f"truncated or damaged {compression} file: {error}") from error
 
 
 def _identify_archive(path: Path) -> Format:
     with open_archive(path) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
     if any(name.endswith("/data.pkl") for name in names):
-        return Format("torch", torch.read_zip)
+        return Format("torch", pickles.read)
     if keras.WEIGHTS in names:
         return Format("keras", keras.read_archive)
     if f"{MANIFEST}.npy" in names:
@@ -95,8 +100,6 @@ def _identify_archive(path: Path) -> Format:
 def _describe_unknown(head: bytes) -> str:
     if head.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the file itself; run `git lfs pull`"
-    if re.match(rb"\x80[\x02-\x05]", head):
-        return "unknown format: a plain pickle, which is never loaded"
     if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
         return "unknown format: a compressed file; unpack it first"
     if not head.strip(b"\0"):
@@ -109,7 +112,7 @@ def listed_shards(path: Path) -> list[Path] | None:
     if path.stat().st_size > _LARGEST_INDEX:
         return None
     with open_text(path) as file:
-        start = file.read(_HEAD_BYTES)
+        start = file.read(HEAD_BYTES)
         if not start.lstrip().startswith("{"):
             return None
         text = start + file.read() if '"weight_map"' in start or '"metadata"' in start else ""

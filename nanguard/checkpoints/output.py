@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nanguard.checkpoints.saves import Save, last_clean
 from nanguard.checkpoints.tensors import Tensor
-from nanguard.checkpoints.verdicts import CLEAN, NONFINITE, UNREADABLE, Verdict, last_clean
+from nanguard.checkpoints.verdicts import CLEAN, NONFINITE, UNREADABLE, Verdict
 from nanguard.core.incident import printable
 
 JSON_VERSION = 1
@@ -50,25 +51,40 @@ def describe(verdict: Verdict) -> list[str]:
     return [heading, *(f"{'':14}{detail}" for detail in details)]
 
 
-def summarise(verdicts: Sequence[Verdict], passed_over: Sequence[Path]) -> list[str]:
+def summarise(
+    verdicts: Sequence[Verdict], saves: Sequence[Save], passed_over: Sequence[Path]
+) -> list[str]:
     counts = Counter(verdict.status for verdict in verdicts)
     tally = [f"{counts[key]} {label.lower()}" for key, label in _LABELS.items() if counts[key]]
     lines = ["", f"{_plural(len(verdicts), 'checkpoint')}: {', '.join(tally)}"]
     if passed_over:
         names = _shortened(sorted({path.name for path in passed_over}), _MOST_OTHERS)
         lines.append(f"passed over, as not checkpoints: {', '.join(names)}")
-    return [*lines, f"last clean: {last_clean(verdicts) or 'none'}"]
+    doubts = [f"may be incomplete: {save.path}: {save.doubt}" for save in saves if save.doubt]
+    lines += _shortened(doubts, _MOST_OTHERS)
+    return [*lines, f"last clean: {last_clean(saves) or 'none'}"]
 
 
-def as_json(verdicts: Sequence[Verdict], passed_over: Sequence[Path]) -> str:
-    last = last_clean(verdicts)
+def as_json(verdicts: Sequence[Verdict], saves: Sequence[Save], passed_over: Sequence[Path]) -> str:
+    last = last_clean(saves)
     record = {
         "version": JSON_VERSION,
         "checkpoints": [_verdict_record(verdict) for verdict in verdicts],
         "passed_over": [str(path) for path in passed_over],
+        "saves": [_save_record(save) for save in saves],
         "last_clean": last and str(last),
     }
     return json.dumps(record, indent=2, allow_nan=False)
+
+
+def _save_record(save: Save) -> dict[str, Any]:
+    members = [str(member.path) for member in save.members]
+    return {
+        "path": str(save.path),
+        "checkpoints": members,
+        "clean": save.clean,
+        "doubt": save.doubt,
+    }
 
 
 def _verdict_record(verdict: Verdict) -> dict[str, Any]:

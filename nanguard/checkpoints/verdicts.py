@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanguard.checkpoints.deliberate import deliberate_use
 from nanguard.checkpoints.discovery import Checkpoint
 from nanguard.checkpoints.errors import UnreadableError, describe_error
-from nanguard.checkpoints.formats import ORBAX, identify
-from nanguard.checkpoints.order import natural_key
+from nanguard.checkpoints.formats import PICKLE, identify
 from nanguard.checkpoints.tensors import Tensor
 
 CLEAN, NONFINITE, UNREADABLE = "clean", "nonfinite", "unreadable"
@@ -19,7 +18,6 @@ CLEAN, NONFINITE, UNREADABLE = "clean", "nonfinite", "unreadable"
 @dataclass
 class Verdict:
     path: Path
-    save: Path | None
     format: str | None = None
     tensors: int = 0
     bad: list[Tensor] = field(default_factory=list)
@@ -42,14 +40,14 @@ class Verdict:
 
 def examine(checkpoint: Checkpoint, on_tensor: Callable[[int], None]) -> Verdict:
     """`on_tensor` is told how many have been read so far."""
-    verdict = Verdict(checkpoint.path, checkpoint.save)
+    verdict = Verdict(checkpoint.path)
     if checkpoint.problem:
         verdict.problems.append(checkpoint.problem)
     for part in checkpoint.parts:
         try:
             if part.exists() and not (part.is_file() or part == checkpoint.path):
                 raise UnreadableError("not a regular file")
-            kind = ORBAX if part.is_dir() else identify(part)
+            kind = identify(part)
             verdict.format = kind.name
             for tensor in kind.read(part):
                 verdict.add(tensor)
@@ -57,12 +55,8 @@ def examine(checkpoint: Checkpoint, on_tensor: Callable[[int], None]) -> Verdict
         except Exception as error:  # Each library fails in its own ways on a damaged file.
             where = f"{part.name}: " if part != checkpoint.path else ""
             verdict.problems.append(where + describe_error(error))
+    if checkpoint.must_hold_weights and verdict.format == PICKLE.name and not verdict.tensors:
+        verdict.problems = verdict.problems or [
+            "no array was found in this pickle, though its name and size suggest weights"
+        ]
     return verdict
-
-
-def last_clean(verdicts: Sequence[Verdict]) -> Path | None:
-    """The latest save that holds weights and of which every file is clean."""
-    faulty = [each.path for each in verdicts if each.status != CLEAN]
-    spoiled = {around for path in faulty for around in (path, *path.parents)}
-    saves = {each.save or each.path for each in verdicts if each.tensors} - spoiled
-    return max(saves, key=natural_key, default=None)

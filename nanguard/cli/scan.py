@@ -10,7 +10,8 @@ from pathlib import Path
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Look for NaN and Inf in saved checkpoints, and name the last clean one. Formats are told "
-        "from content: safetensors, PyTorch, NumPy, Keras, TensorFlow, Flax, Orbax and DyNet."
+        "from content: safetensors, PyTorch (also distributed), pickles of arrays, NumPy, Keras, "
+        "TensorFlow, Flax, Orbax and DyNet. No code in a file is run."
     )
     parser.epilog = "Exit status: 0 all clean, 1 NaN or Inf found, 2 something could not be read."
     parser.add_argument(
@@ -23,6 +24,7 @@ def execute(args: argparse.Namespace) -> int:
     from nanguard.checkpoints import output
     from nanguard.checkpoints.discovery import Discovery
     from nanguard.checkpoints.progress import Progress
+    from nanguard.checkpoints.saves import group
     from nanguard.checkpoints.verdicts import examine
 
     found = Discovery(args.paths)
@@ -33,10 +35,11 @@ def execute(args: argparse.Namespace) -> int:
             verdicts.append(examine(checkpoint, progress.update))
         if not args.json:
             output.show(output.describe(verdicts[-1]))
+    saves = group(found.checkpoints, verdicts)
     if args.json:
-        output.show(output.as_json(verdicts, found.passed_over).splitlines())
+        output.show(output.as_json(verdicts, saves, found.passed_over).splitlines())
     elif len(verdicts) > 1 or any(path.is_dir() for path in args.paths):
-        output.show(output.summarise(verdicts, found.passed_over))
+        output.show(output.summarise(verdicts, saves, found.passed_over))
     if any(verdict.problems for verdict in verdicts):
         return 2
     return 1 if any(verdict.bad for verdict in verdicts) else 0

@@ -4,6 +4,9 @@ A poisoned one has one tensor with 2 NaN, 1 +inf and 3 -inf, whose name contains
 """
 
 import argparse
+import gzip
+import pickle
+import warnings
 from functools import partial
 
 import numpy as np
@@ -173,6 +176,31 @@ def orbax_manager(folder, poisoned):
     return folder / "3"
 
 
+def plain_pickle(folder, poisoned, make=arrays, protocol=None, pack=bytes):
+    (folder / "params.pkl").write_bytes(pack(pickle.dumps(make(poisoned), protocol)))
+    return folder / "params.pkl"
+
+
+def torch_tensors(poisoned):
+    import torch
+
+    return {name: torch.from_numpy(array) for name, array in arrays(poisoned).items()}
+
+
+def npy_of_a_dict(folder, poisoned):
+    np.save(folder / "params.npy", arrays(poisoned))
+    return folder / "params.npy"
+
+
+def torch_distributed(folder, poisoned):
+    import torch.distributed.checkpoint as dcp
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It says that there is only one process.
+        dcp.save({"model": torch_tensors(poisoned), "epoch": 3}, checkpoint_id=folder / "save")
+    return folder / "save"
+
+
 def dynet(folder, poisoned):
     import dynet as dy
 
@@ -204,4 +232,11 @@ SAVERS = {
     "orbax_zarr3": partial(orbax, use_zarr3=True),
     "orbax_manager": orbax_manager,
     "dynet": dynet,
+    "pickle": plain_pickle,
+    "pickle_protocol0": partial(plain_pickle, protocol=0),
+    "pickle_gzip": partial(plain_pickle, pack=gzip.compress),
+    "pickle_jax": partial(plain_pickle, make=jax_tree),
+    "pickle_torch": partial(plain_pickle, make=torch_tensors),
+    "npy_of_a_dict": npy_of_a_dict,
+    "torch_distributed": torch_distributed,
 }

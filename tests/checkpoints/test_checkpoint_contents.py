@@ -31,6 +31,18 @@ CAUSAL = np.triu(np.full((5, 5), -INF), 1)
         ("fc.bias", [0.3, -INF, 0.1], False),
         ("mask_head.weight", [0, -INF, -INF], False),
         ("loss", -INF, False),
+        ("fc.bias", [-INF] * 4, False),
+        ("fc.bias", [0, -INF, 0, -INF], False),
+        ("linear/b", [[0, -INF, 0]], False),
+        ("params.query.bias", np.diag([-INF] * 4), False),
+        ("best_bias", [-INF, -INF], False),
+        ("mask_head_bias", [0, -INF], False),
+        ("mask_token", [0, -INF], False),
+        ("layers/dense/vars/1", [0, -INF, -INF], False),
+        ("lora_B", [[0, -INF, 0], [0, 0, 0]], False),
+        ("arr_0", np.full((4, 4), -INF), False),
+        ("window", CAUSAL + np.tril(np.full((5, 5), -INF), -3), True),
+        ("attn.masked_bias", -INF, True),
     ],
 )
 def test_deliberate_infinities(name, array, deliberate, scan_one, tmp_path):

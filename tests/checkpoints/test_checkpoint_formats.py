@@ -11,9 +11,8 @@ from nanguard.checkpoints import tensors
 from nanguard.checkpoints.readers import dynet
 
 every_format = pytest.mark.parametrize("name", SAVERS)
-SINGLE_FILES = [
-    name for name in SAVERS if not any(word in name for word in ("sharded", "tensorflow", "orbax"))
-]
+SEVERAL_FILES = ("sharded", "tensorflow", "orbax", "distributed")
+SINGLE_FILES = [name for name in SAVERS if not any(word in name for word in SEVERAL_FILES)]
 
 
 def copy_of(path, tmp_path):
@@ -24,7 +23,7 @@ def copy_of(path, tmp_path):
 def data_files(path):
     """The files that hold the values of the checkpoint at `path`."""
     files = [each for each in path.parent.rglob("*") if each.is_file()]
-    if path.is_dir():
+    if path.is_dir() and not (path / ".metadata").exists():
         return [each for each in files if each.parent.name == "d" or each.name[0].isdigit()]
     return [each for each in files if each.suffix not in (".json", ".meta", ".index", "")]
 

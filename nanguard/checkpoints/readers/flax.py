@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from nanguard.checkpoints.archives import size_of
+from nanguard.checkpoints.budget import Budget
 from nanguard.checkpoints.elements import Element, combine
 from nanguard.checkpoints.errors import UnreadableError, require, truncated
 from nanguard.checkpoints.tensors import Tensor, measure_stream
@@ -21,24 +23,31 @@ _LISTS = (*range(0x90, 0xA0), 0xDC, 0xDD)
 _IMPLIED_SIZES = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 _SIZE_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
 _BYTES_HEADER_SIZES = (2, 3, 5)
+_MOST_LEVELS = 200
 
 
 def read(path: Path) -> Iterator[Tensor]:
-    size = path.stat().st_size
     with path.open("rb") as file:
-        yield from _Reader(file, size).tensors(())
-        if surplus := size - file.tell():
-            raise UnreadableError(f"{surplus:,} bytes follow the end of the msgpack")
+        yield from read_file(file, "", Budget(size_of(file)))
+
+
+def read_file(file: IO[bytes], name: str, budget: Budget) -> Iterator[Tensor]:
+    size = size_of(file)
+    yield from _Reader(file, size, budget).tensors((name,) if name else ())
+    if surplus := size - file.tell():
+        raise UnreadableError(f"{surplus:,} bytes follow the end of the msgpack")
 
 
 class _Reader:
-    def __init__(self, file: IO[bytes], size: int) -> None:
+    def __init__(self, file: IO[bytes], size: int, budget: Budget) -> None:
         self._msgpack = require("msgpack", "Flax msgpack files")
-        self._file, self._size = file, size
+        self._file, self._size, self._budget = file, size, budget
 
     def tensors(self, path: tuple[str, ...]) -> Iterator[Tensor]:
         """Those in the next object."""
         name, start = ".".join(path) or "array", self._file.tell()
+        if len(path) > _MOST_LEVELS:
+            raise UnreadableError(f"its msgpack is nested more than {_MOST_LEVELS} levels deep")
         first = int.from_bytes(self._file.read(1), "big")
         if first in _IMPLIED_SIZES or first in _SIZE_BYTES:
             size = _IMPLIED_SIZES.get(first) or self._integer(_SIZE_BYTES[first])
@@ -70,6 +79,7 @@ class _Reader:
         end = self._file.tell() + size
         if end > self._size:
             raise truncated(name, end - self._size)
+        self._budget.spend_steps(8)
         if code in (_ARRAY, _SCALAR):
             self._decode(lambda each: each.read_array_header())
             shape, element = tuple(self._value()), Element.named(self._value())
@@ -92,6 +102,7 @@ class _Reader:
 
     def _decode(self, step: Callable[[Any], Any]) -> Any:
         """One step of an unpacker. It reads ahead, so the file is put back where the step ended."""
+        self._budget.spend_steps(8)
         start = self._file.tell()
         limits = {"read_size": min(self._size, 256), "max_buffer_size": self._size}
         unpacker = self._msgpack.Unpacker(self._file, **limits)

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from nanguard.checkpoints.archives import open_archive, open_member
+from nanguard.checkpoints.budget import Budget
 from nanguard.checkpoints.elements import Element, combine
 from nanguard.checkpoints.errors import UnreadableError, require
 from nanguard.checkpoints.tensors import Tensor, slabs
@@ -18,7 +19,8 @@ WEIGHTS = "model.weights.h5"
 
 
 def read_archive(path: Path) -> Iterator[Tensor]:
-    with open_archive(path) as archive, open_member(archive, WEIGHTS) as weights:
+    budget = Budget(path.stat().st_size)
+    with open_archive(path) as archive, open_member(archive, WEIGHTS, budget) as weights:
         yield from read_hdf5(weights)
 
 
