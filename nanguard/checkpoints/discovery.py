@@ -20,9 +20,10 @@ from nanguard.checkpoints.formats import (
 from nanguard.checkpoints.names import (
     has_checkpoint_suffix,
     holds_no_weights,
-    is_nondescript,
     is_named_like_checkpoint,
+    is_nondescript,
     is_numbered,
+    name_of,
     natural_key,
     save_folder,
     series_of,
@@ -172,11 +173,12 @@ def _weigh(
     for folder in {*readable, *unread}:
         sizes = {each: sum(map(_size, each.parts)) for each in readable[folder]}
         total = sum(sizes.values())
+        named = [each for each in sizes if suggests_weights(each.path)]
         for each, size in sizes.items():
-            is_bulk = len(sizes) > 1 and 2 * size > total and suggests_weights(each.path)
+            is_bulk = len(sizes) > 1 and 2 * size > total and named == [each]
             checkpoints.append(replace(each, must_hold_weights=is_bulk))
         lacks_weights = bool(sizes) and folder not in above_weights
-        is_save = is_numbered(folder.name) or (bool(sizes) and folder.name.isdigit())
+        is_save = is_numbered(name_of(folder)) or (bool(sizes) and name_of(folder).isdigit())
         files = [
             path
             for path in unread[folder]

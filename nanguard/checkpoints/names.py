@@ -11,7 +11,7 @@ _STEP = re.compile(r"(?:checkpoint|ckpt|steps?|epoch|iter|iteration|snapshot)[-_
 _STEP_FOLDER = re.compile(rf"(global_?|model[-_.]|tmp[-_.])?{_STEP.pattern}", re.I)
 # The number of a rank or a shard. Meta's `consolidated.00.pth` gives it no word.
 _PART = re.compile(
-    r"\d+[-_]of[-_]\d+|(?<=consolidated\.)\d+|(?<![a-z])(?<!lora.)"
+    r"\d+[-_]of[-_]\d+|(?<=consolidated\.)\d+|layer_\d+-model_\d+|(?<![a-z])(?<!lora.)"
     r"(?:(?:[a-z]p|global|local)?rank|shard|part|partition|worker|host|process|proc|node|gpu|device"
     r"|replica|[tpde]p|mp|layer|expert|rng_state|random_states|custom_checkpoint)[-_=.]?\d+(?:_\d{3}(?!\d))*"
 )
@@ -166,15 +166,20 @@ def save_folder(path: Path, within: Path | None) -> Path | None:
         for at, folder in enumerate(around)
         if (at < 2 or folder.is_relative_to(within) if within else at < 4)
     ]
-    if named := [each for each in folders if _STEP_FOLDER.match(each.name) and _steps(each.name)]:
-        steps = set(_steps(named[0].name))
-        below = path.relative_to(named[0]).name
-        if not _steps(below) or steps & set(_steps(below)):
+    named = {it: set(_steps(name_of(it))) for it in folders if _STEP_FOLDER.match(name_of(it))}
+    if nearest := next((folder for folder, steps in named.items() if steps), None):
+        own = _steps(path.relative_to(nearest).name)
+        if not own or named[nearest].intersection(own):
             # Transformers puts DeepSpeed's `global_step500` inside `checkpoint-500`.
-            return [folder for folder in named if steps & set(_steps(folder.name))][-1]
+            return [folder for folder, steps in named.items() if steps & named[nearest]][-1]
     # The number of any other folder may be that of a job or a seed, with many saves in it.
     for folder in folders[:2]:
-        is_save = folder.name.isdigit() or is_numbered(folder.name)
+        is_save = name_of(folder).isdigit() or is_numbered(name_of(folder))
         if is_save and (folder == path or not _LABEL.search(_stem(path))):
             return folder
     return None
+
+
+def name_of(folder: Path) -> str:
+    """Also for `.` and `..`."""
+    return folder.resolve().name if folder.name in ("", "..") else folder.name

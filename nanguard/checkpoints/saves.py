@@ -129,7 +129,7 @@ def _lacks_shard(save: Save, given: set[Path]) -> str | None:
         if names.parts_of(path.name)
     }
     for folder, name in sorted(shards):
-        for other in sorted(set(folder.iterdir()).difference(paths)):
+        for other in sorted(set(folder.glob("*")).difference(paths)):
             if names.without_parts(other.name) == name:
                 return f"{other.name} belongs to it, and was not scanned"
     ranks: dict[tuple[str, int], set[int]] = defaultdict(set)

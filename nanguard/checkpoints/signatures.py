@@ -17,7 +17,7 @@ _STARTS = {
     "safetensors": rb'(?![\t\n\r -~]{8}).{8}\s*\{\s*["}]',
     # Protocols 0 and 1 have no mark, but soon number their first object for the memo.
     "pickle": rb"\x80[\x02-\x05]|(\(|[IFL][-+.\deL]+\n|K.|M..|J....|G.{8}|N){0,16}"
-    rb"(\([dl]|[\]}]|c[\w.]+\n[\w.]+\n|[VS][^\n]*\n|[XU].{1,64}?)(p[01]\n|q[\x00\x01])",
+    rb"(\([dl]|[\]}]|c[\w.]+\n[\w.]+\n|[VS][^\n]*\n|[XU].{1,64}?(?=q))(p[01]\n|q[\x00\x01])",
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9]1AY",
     "lzma": rb"\xfd7zXZ",

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import tracemalloc
 
 import h5py
@@ -110,6 +111,7 @@ def lying_hdf5(**options):
 
 LIES = {
     "npy": lying_npy(),
+    "npy header": b"\x93NUMPY\2\0\xff\xff\xff\xff{}",
     "safetensors": lying_safetensors(),
     "safetensors header": (1 << 60).to_bytes(8, "little") + b'{"w": {}}',
     "hdf5": lying_hdf5(),
@@ -154,7 +156,9 @@ def test_dynet_gradients_are_scanned(scan_one, tmp_path):
     assert [bad["name"] for bad in scan_one(tmp_path / "file")[1]["bad"]] == ["/w (gradient)"]
 
 
-@pytest.mark.parametrize("name", ["npz", "safetensors", "torch", "legacy", "hdf5", "flax"])
+@pytest.mark.parametrize(
+    "name", ["npz", "safetensors", "torch", "legacy", "hdf5", "flax", "pickle"]
+)
 def test_memory_follows_the_largest_tensor(name, scan_one, tmp_path):
     import torch
     from flax import serialization
@@ -165,6 +169,8 @@ def test_memory_follows_the_largest_tensor(name, scan_one, tmp_path):
         np.savez(path, **arrays)
     elif name == "safetensors":
         safetensors.numpy.save_file(arrays, path)
+    elif name == "pickle":
+        path.write_bytes(pickle.dumps(arrays))
     elif name == "flax":
         path.write_bytes(serialization.to_bytes(arrays))
     elif name == "hdf5":

@@ -107,9 +107,10 @@ ARRAYS = st.builds(
     st.sampled_from([0, 3, 600]),
     st.integers(0, 3),
 )
-KEYS = st.text(max_size=5) | st.integers() | st.tuples(st.integers(), st.floats()) | st.none()
+FLOATS = st.floats(allow_subnormal=False)  # Importing DyNet makes the process flush those to zero.
+KEYS = st.text(max_size=5) | st.integers() | st.tuples(st.integers(), FLOATS) | st.none()
 TREES = st.recursive(
-    ARRAYS | KEYS | st.floats() | st.binary(max_size=20) | st.frozensets(KEYS, max_size=3),
+    ARRAYS | KEYS | FLOATS | st.binary(max_size=20) | st.frozensets(KEYS, max_size=3),
     lambda trees: st.lists(trees) | st.lists(trees).map(tuple) | st.dictionaries(KEYS, trees),
     max_leaves=12,
 )

@@ -15,7 +15,8 @@ OPAQUE = bytes(range(256)) * 40
 # The files of the save at step {0}; and the path that stands for it.
 LAYOUTS = {
     "deepspeed": (
-        "global_step{0}/mp_rank_00_model_states.pt global_step{0}/layer_01-model_00-model_states.pt "
+        "global_step{0}/mp_rank_00_model_states.pt "
+        "global_step{0}/layer_01-model_00-model_states.pt "
         "global_step{0}/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt "
         "global_step{0}/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt",
         "global_step{0}",
@@ -163,6 +164,13 @@ def test_a_doubt_is_stated(files, scanned, doubt, scan_json, scan_text, tmp_path
     assert result["last_clean"] is None
     assert doubt in result["saves"][0]["doubt"]
     assert scanned or doubt in scan_text(tmp_path)[1]
+
+
+def test_the_current_folder_is_a_save_too(scan_json, tmp_path, monkeypatch):
+    write(tmp_path / "step_5", {"student.pt": NAN, "teacher.pt": 1.0})
+    monkeypatch.chdir(tmp_path / "step_5")
+    assert scan_json(".")[1]["last_clean"] is None
+    assert scan_json("student.pt", "teacher.pt")[1]["last_clean"] is None
 
 
 RANK = """

@@ -130,7 +130,7 @@ def test_code_in_a_file_is_never_run(zipped, protocol, way, scan_one, tmp_path):
     assert "nothing was run" in record["error"]
 
 
-def test_pickles_outside_torch_files_are_refused(scan_json, tmp_path):
+def test_code_in_pickles_outside_torch_files_is_never_run(scan_json, tmp_path):
     payload = Calls(open, str(tmp_path / "marker"), "w")
     (tmp_path / "plain.pt").write_bytes(pickle.dumps(payload))
     np.save(tmp_path / "objects.npy", np.array([payload]))

@@ -12,7 +12,7 @@ import codecs
 import pickle
 import re
 import struct
-from _compat_pickle import IMPORT_MAPPING as PYTHON2_MODULES  # Protocol 2 writes the old names.
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING  # Protocol 2 writes the old names.
 from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any
@@ -65,6 +65,7 @@ class Pickle:
         self._stack = []
 
     def _marked(self) -> list[Any]:
+        self._budget.spend_steps(1)
         items, self._stack = self._stack, self._marks.pop()
         return items
 
@@ -78,6 +79,7 @@ class Pickle:
         return int.from_bytes(self._read(width), "little")
 
     def _line(self) -> str:
+        self._budget.spend_steps(2)
         line = self._file.readline(_SHORT)
         if not line.endswith(b"\n"):
             raise ValueError
@@ -125,10 +127,11 @@ class Pickle:
 
     def _global(self, module: Any, name: Any) -> Global:
         self._budget.spend_steps(4)
-        module = as_text(module)
+        module, name = as_text(module), as_text(name)
+        module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
         if module == "joblib.numpy_pickle":  # Its arrays lie between the opcodes.
             raise UnreadableError("a joblib file, which is not read; save with pickle to scan it")
-        return Global(f"{PYTHON2_MODULES.get(module, module)}.{as_text(name)}")
+        return Global(f"{module}.{name}")
 
     def _make(self, maker: Any, args: Any, keywords: Any = None) -> StandIn:
         if type(args) is not tuple:
@@ -168,7 +171,8 @@ class Pickle:
     def _set_items(self, items: list[Any]) -> None:
         target = self._stack[-1]
         if isinstance(target, StandIn):
-            target.entries = target = target.entries or Pairs()
+            target.entries = target.entries or Pairs()
+            target = target.entries
         if type(target) is not Pairs or len(items) % 2:
             raise TypeError
         target += items
@@ -180,6 +184,7 @@ class Pickle:
             if len(items) == _BATCH and type(items[-1]) in (int, float):
                 self._skip_numbers(target)
         else:
+            self._budget.spend_steps(3)
             numbered = enumerate(items, len(target.entries or ()) // 2)
             self._set_items([part for pair in numbered for part in pair])
 

@@ -15,7 +15,7 @@ _DATA_MAKERS = (
     *("itertools.", "logging.getLogger", "random.Random", "zoneinfo."),
     *("collections.", "datetime.", "decimal.", "fractions.", "functools.partial", "uuid."),
     *("copyreg._reconstructor", "copyreg.__newobj", "re._compile", "types.SimpleNamespace"),
-    "_operator.getitem",
+    *("_operator.getitem", "inspect.Parameter", "inspect.Signature", "inspect._ParameterKind"),
     "builtins.getattr",  # It makes a bound method. A call of that is "a result of" this.
     *("numpy.core.", "numpy._core.", "numpy.dtype", "numpy.random._pickle.", "numpy.random.bit_"),
     *("torch._utils._rebuild_", "torch._tensor._rebuild_", "torch.serialization._get_layout"),

@@ -189,4 +189,6 @@ def contents(node: StandIn) -> Children:
     for state in node.states or ():
         is_dict_and_slots = type(state) is tuple and len(state) == 2
         yield from ((None, part) for part in (state if is_dict_and_slots else [state]))
-    yield None, node.args[0] if len(node.args) == 1 else node.args
+    # Protocols 0 and 1 give a class and its base before the content.
+    is_alone = len(node.args) == (3 if node.maker == "copyreg._reconstructor" else 1)
+    yield None, node.args[-1] if is_alone else node.args
