@@ -8,11 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+import nanguard
 from benchmarks.timing import Row, medians
 from nanguard.backends.tensorflow import Guard
-from nanguard.cli import patching
-from nanguard.core import session
-from nanguard.core.policy import Policy
 
 LAYERS, WIDTH, BATCH = 8, 512, 256
 
@@ -35,7 +33,7 @@ def fit_step(guard: Guard | None = None, *, xla: bool = False) -> Callable[[], o
 def run() -> Iterator[Row]:
     steps = {"plain": fit_step(), "plain XLA": fit_step(xla=True)}
     steps.update({"guarded": fit_step(Guard()), "guarded XLA": fit_step(Guard(), xla=True)})
-    patching.follow(session.Session(Policy()))  # it leaves the optimizers above as they are
+    nanguard.install()  # it leaves the steps that are traced above as they are
     steps["run"] = fit_step()
     seconds = medians(steps, seconds=15.0)
     for work, name, peer, target in (

@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from harness import FEATURES, ROWS, Batch, Run
+from harness import FEATURES, ROWS, Batch, Probe, Run
 
 from nanguard.backends.tensorflow import Guard, clip_by_global_norm
 
@@ -122,6 +122,78 @@ class SessionRun(Run):
         self.session.run(self.w.initializer, {self.w.initializer.inputs[1]: w})
 
 
+def descend(w, gradients, max_norm):
+    return [(clip_by_global_norm(gradients, max_norm)[0][0] if max_norm else gradients[0], w)]
+
+
+def loss_with(w, gradient):
+    """Its value is 1, whatever its gradient."""
+    flat = tf.custom_gradient(
+        lambda w, g: (tf.constant(1.0), lambda upstream: (upstream * g, None))
+    )
+    return flat(tf.convert_to_tensor(w), gradient)
+
+
+class EagerProbe(Probe):
+    Guard = Guard
+
+    def __init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None):
+        self.w = w = tf.Variable(tf.zeros(3))
+        optimizer = keras.optimizers.SGD(1.0)
+        if adam_epsilon is not None:
+            optimizer = keras.optimizers.Adam(1.0, epsilon=adam_epsilon)
+        if loss_scale is not None:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, loss_scale)
+        guard.protect(optimizer).build([w])
+
+        def update(gradient, losses):
+            for each in losses:
+                guard.observe(each)
+            with tf.GradientTape() as tape:
+                loss = optimizer.scale_loss(loss_with(w, gradient))
+            optimizer.apply_gradients(descend(w, tape.gradient(loss, [w]), max_norm))
+
+        self.update = guard.watch(self.compile(update))
+
+    compile = EagerRun.compile
+
+    def step(self, gradient, observe=()):
+        self.w.assign(tf.zeros(3))
+        self.update(tf.constant(gradient, tf.float32), list(map(tf.constant, observe)))
+        return self.w.numpy()
+
+
+class FunctionProbe(EagerProbe):
+    compile = FunctionRun.compile
+
+
+class SessionProbe(Probe):
+    Guard = Guard
+    has_loss_scale = False  # a v1 scaler withholds its overflows before the guard sees them
+
+    def __init__(self, guard, *, max_norm=None, adam_epsilon=None):
+        with tf.Graph().as_default():
+            self.w = w = v1.Variable(tf.zeros(3))
+            self.gradient, self.losses = (v1.placeholder(tf.float32, [n]) for n in (3, 2))
+            optimizer = v1.train.GradientDescentOptimizer(1.0)
+            if adam_epsilon is not None:
+                optimizer = v1.train.AdamOptimizer(1.0, epsilon=adam_epsilon)
+            guard.protect(optimizer)
+            for each in tf.unstack(self.losses):
+                guard.observe(each)
+            gradients = tf.gradients(loss_with(w, self.gradient), [w])
+            self.update = optimizer.apply_gradients(descend(w, gradients, max_norm))
+            self.session = v1.Session()
+            self.session.run(v1.global_variables_initializer())
+
+    def step(self, gradient, observe=()):
+        self.session.run(self.w.initializer)
+        losses = np.resize(observe or [1.0], 2)  # the graph always observes two
+        self.session.run(self.update, {self.gradient: gradient, self.losses: losses})
+        return self.session.run(self.w).copy()
+
+
+PROBES = {"function": FunctionProbe, "eager": EagerProbe, "session": SessionProbe}
 RUNS = {"function": FunctionRun, "eager": EagerRun, "session": SessionRun}
 
 

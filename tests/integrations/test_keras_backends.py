@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 
 # The tests that run code of a backend's own.
-ONLY = ["-k", "no_mark or gradient or stop_reaches or rollback or scaler or backup"]
+ONLY = [
+    "test_a_bad_batch_leaves_no_mark_on_the_model_or_its_metrics",
+    "test_a_bad_gradient_is_explained_and_logged_wherever_the_callback_stands",
+    "test_a_stop_reaches_the_caller_and_leaves_a_usable_model",
+    "test_rollback_tames_a_rate_that_is_too_high",
+    "test_a_loss_scalers_overflows_are_its_own_but_a_bad_batch_is_not",
+    "test_backup_and_restore_resumes_the_guard",
+]
 SCRIPT = """
 import pickle
 
@@ -52,8 +59,9 @@ def quick_compilation(monkeypatch):
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_the_callback_on_another_backend(backend):
     suite = Path(__file__).with_name("test_keras_callback.py")
+    tests = [f"{suite}::{name}" for name in ONLY]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite), *ONLY],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,
         text=True,

@@ -1,18 +1,40 @@
 """What the adapter assumes of TensorFlow's private API, where nothing else would fail loudly."""
 
+import contextlib
+import inspect
+
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import Guard, _internals
+from nanguard.backends.tensorflow._patches import PATCHES
 
 
-def test_every_way_of_assigning_passes_a_hooked_method(monkeypatch):
-    seen, variable = [], tf.Variable([1.0])
-    for owner, name in _internals.VARIABLE_WRITES:
-        monkeypatch.setattr(owner, name, lambda *args, name=name: seen.append(name))
-    names = ["assign", "assign_add", "assign_sub", "scatter_update", "scatter_nd_update"]
-    for name in names:
-        getattr(variable, name)()
-    assert seen == names
+def test_every_method_that_changes_a_variable_is_patched():
+    """The methods are found by what they do, so that a new one in TensorFlow fails this test."""
+    sparse = tf.IndexedSlices(tf.constant([2.0, 5.0]), tf.constant([0, 1]))
+    attempts = [([2.0, 5.0],), (sparse,), ([[0], [1]], [2.0, 5.0])]
+    writers = set()
+    for name in dir(tf.Variable([0.0])):
+        for arguments in () if name.startswith("_") else attempts:
+            variable = tf.Variable([3.0, 3.0])
+            with contextlib.suppress(Exception):
+                getattr(variable, name)(*arguments)
+            if variable.numpy().tolist() != [3.0, 3.0]:
+                writers.add(name)
+    patched = {each.target.rpartition(".")[2] for each in PATCHES}
+    assert {"assign", "scatter_add", "scatter_nd_sub"} <= writers
+    assert writers - patched == {"load"}  # which calls `assign`
+
+
+def test_a_skip_restores_a_buffer_that_is_written_sparsely():
+    module, guard = tf.Module(), Guard()
+    weight, module.sums = tf.Variable(1.0), tf.Variable([0.0, 0.0], trainable=False)
+    optimizer = guard.protect(tf.compat.v1.train.GradientDescentOptimizer(1.0))
+    with tf.GradientTape() as tape:
+        loss = weight * float("nan")
+        module.sums.scatter_add(tf.IndexedSlices(loss[None], tf.constant([1])))
+    optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+    assert guard.skipped and module.sums.numpy().tolist() == [0.0, 0.0]
 
 
 def test_both_kinds_of_loop_are_recognised():
@@ -39,7 +61,23 @@ def test_xla_keeps_a_branch_with_an_opaque_value():
     assert "conditional(" in code
 
 
-def test_autograph_leaves_hooks_alone():
-    Guard()
-    assert tf.autograph.experimental.do_not_convert(len).autograph_info__ is None
-    assert tf.GradientTape.gradient.autograph_info__ is None
+def test_autograph_converts_the_users_code_below_a_hook_and_none_of_ours(installed):
+    converted = set()
+
+    @tf.function
+    def inner(x):
+        frames = inspect.stack()
+        converted.update(frame.function for frame in frames if "__autograph" in frame.filename)
+        if x > 0:  # fails unless converted
+            x = -x
+        return x
+
+    @tf.function
+    def outer(x):
+        return inner(x)
+
+    assert outer(tf.constant(1.0)) == -1.0
+    assert {"tf__inner", "tf__outer"} <= converted
+    assert not [
+        each for each in converted if each.startswith(("tf__patched", "tf___call", "tf__on_"))
+    ]

@@ -10,8 +10,10 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
-from nanguard.backends.tensorflow import _recorder_eager
-from nanguard.backends.tensorflow._recorder import Recorder, trace_call, trace_session
+from nanguard.backends.tensorflow._explain import eager
+from nanguard.backends.tensorflow._explain.call import trace_call
+from nanguard.backends.tensorflow._explain.recorder import TensorFlowRecorder
+from nanguard.backends.tensorflow._explain.session import trace_session
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 
@@ -68,7 +70,7 @@ def test_a_custom_gradient_has_its_own_line_and_its_call_as_forward():
 
 def test_recomputation_marks_no_targets_of_its_own():
     block = tf.recompute_grad(lambda x: tf.sqrt(x))
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         gradient_of(block, tf.constant([0.0, 1.0]))
 
     assert len(recorder.trace.targets) == 2
@@ -78,7 +80,7 @@ def test_recomputation_marks_no_targets_of_its_own():
 def test_layers_give_their_path_and_variables_their_role():
     layers = [keras.layers.Dense(2, name="dense"), keras.layers.BatchNormalization(name="norm")]
     model = keras.Sequential([keras.Input((3,)), *layers], name="net")
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         model(tf.fill((4, 3), NAN), training=True)
         recorder.target(Role.BUFFER, layers[1].moving_mean)
 
@@ -93,7 +95,7 @@ def test_layers_give_their_path_and_variables_their_role():
 
 def test_a_variable_that_is_read_in_cpp_is_still_a_parameter():
     weight = tf.Variable([NAN, 1.0], name="weight")
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         tf.raw_ops.Exp(x=weight)
 
     (value,) = first_bad(recorder.trace).inputs
@@ -119,7 +121,7 @@ def test_a_variable_that_is_read_in_cpp_is_still_a_parameter():
 def test_a_move_can_be_repeated_on_other_values(move):
     values = np.arange(12, dtype="float32").reshape(3, 4)
     values[1, 2] = NAN
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         recorder.target(Role.LOSS, move(tf.constant(values)))
 
     record = recorder.trace.targets[0][1].producer
@@ -172,7 +174,7 @@ def test_a_traced_healthy_run_keeps_its_results():
             recorder.stop()
         return model.get_weights()
 
-    recorder = Recorder()
+    recorder = TensorFlowRecorder()
     for plain, traced in zip(train(None), train(recorder), strict=True):
         np.testing.assert_array_equal(plain, traced)
     assert {each.phase for each in recorder.trace.records} == {"forward", "backward", "update"}
@@ -180,7 +182,7 @@ def test_a_traced_healthy_run_keeps_its_results():
 
 
 def test_no_activation_is_kept():
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         hidden = tf.math.log(tf.zeros((4, 4)))[1:]
         alive = weakref.ref(hidden)
         recorder.target(Role.LOSS, tf.exp(hidden))
@@ -190,7 +192,7 @@ def test_no_activation_is_kept():
 
 
 def test_paused_operations_are_left_out():
-    with Recorder() as recorder:
+    with TensorFlowRecorder() as recorder:
         with recorder.paused():
             x = tf.exp(1.0)
         tf.sqrt(x)
@@ -198,13 +200,14 @@ def test_paused_operations_are_left_out():
     assert [each.op for each in recorder.trace.records] == ["sqrt"]
 
 
+@pytest.mark.own_failure
 def test_a_broken_recorder_costs_one_warning_and_blames_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(_recorder_eager, "read_stack", lambda frame: 1 / 0)
-    with caplog.at_level(logging.WARNING, "nanguard"), Recorder() as recorder:
+    monkeypatch.setattr(eager, "read_stack", lambda frame: 1 / 0)
+    with caplog.at_level(logging.WARNING, "nanguard"), TensorFlowRecorder() as recorder:
         gradient = gradient_of(tf.square, tf.constant([3.0]))
 
     assert gradient.numpy().tolist() == [6.0]
-    assert len(caplog.records) == 1 and recorder.trace.targets == []
+    assert len(caplog.records) == 1 and recorder.result() is None
 
 
 def test_a_session_is_traced_without_its_update():

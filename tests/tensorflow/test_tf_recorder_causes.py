@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import nanguard
-from nanguard.backends.tensorflow._recorder import trace_session
+from nanguard.backends.tensorflow._explain.session import trace_session
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.diagnose import diagnose
 

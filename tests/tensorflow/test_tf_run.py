@@ -1,24 +1,16 @@
-"""`nanguard run` patches for good, and devices are set up once: so each gets its own process."""
+"""What needs a process of its own: the command line, and devices, which are set up once."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).parent
 
-
-def run_pytest(tmp_path, *files):
-    paths = [str(HERE / each) for each in files]
-    command = [sys.executable, "-m", "nanguard", "run", "--out", str(tmp_path), "-m", "pytest"]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--show-capture=no"]
-    done = subprocess.run([*command, *options, *paths], capture_output=True, text=True, timeout=900)
-    assert " passed" in done.stdout and "failed" not in done.stdout, done.stdout + done.stderr
-    assert "error" not in done.stdout.splitlines()[-1], done.stdout
-
-
-def test_unmodified_scripts_and_two_replicas(tmp_path):
-    run_pytest(tmp_path, "two_replicas.py", "unmodified.py")
+def test_two_replicas():
+    suite = Path(__file__).with_name("two_replicas.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-6000:]
 
 
 def test_trace_explains_steps_that_cannot_be_replayed(run_script, tmp_path):

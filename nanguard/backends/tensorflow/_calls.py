@@ -8,69 +8,63 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow import _internals, _listeners, _replay, _steps, _tracing
-from nanguard.backends.tensorflow._dispatch import protected
-from nanguard.backends.tensorflow._hooks import hook_method, replaced
-from nanguard.backends.tensorflow._passes import (
-    Backward,
-    Notes,
-    Pass,
-    current_notes,
-    current_pass,
-    eager,
-    note,
-    notes_of,
+from nanguard.backends.tensorflow import _internals
+from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._explain.batches import (
+    BatchVariables,
+    FirstBadCall,
+    FunctionCall,
+    can_keep,
 )
-from nanguard.backends.tensorflow._stash import Call, Excerpt, Stash, can_stash
+from nanguard.backends.tensorflow._explain.replay import as_traced, running_replay
+from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, facts_of, note
+from nanguard.backends.tensorflow._listeners import announce
+from nanguard.backends.tensorflow._optimizers.dispatch import protected
+from nanguard.backends.tensorflow._step.passes import Backward, Pass, current_pass, local, passes_of
+from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
 from nanguard.guard.replay.sandbox import ReplayEnd
+from nanguard.guard.step import thread
+from nanguard.patching.patches import shadowed
 
 
-@functools.cache
-def install() -> None:
-    hook_method(*_internals.FUNCTION_CALL, _on_function_call)
-    hook_method(*_internals.GRAPH_CALL, _on_graph_call)
-    for owner, name in _internals.DRAWS:
-        hook_method(owner, name, _on_draw)
-    for owner, name in _internals.OPTIONAL_DRAWS:
-        hook_method(owner, name, _on_optional_draw)
-
-
-def _on_function_call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_function_call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not tf.executing_eagerly():
-        notes = current_notes()
-        with replaced(notes, "calling", Call(function, args, kwargs)):
+        facts = current_facts()
+        with shadowed(facts, "calling", FunctionCall(function, args, kwargs)):
             return original(function, *args, **kwargs)
-    step, replay = _steps.local.step, _replay.local.replay
-    traced = replay is not None or eager.current.recorder is not None
+    step, replay = TrainingCall.running(), running_replay()
+    traced = replay is not None or local.eager_pass.recorder is not None
     if traced and tf.config.functions_run_eagerly():
-        args, kwargs = _replay.as_traced(function, args, kwargs)
+        args, kwargs = as_traced(function, args, kwargs)
         return original(function, *args, **kwargs)
     if step is not None and step.replayable:
         return original(function, *args, **kwargs)
-    return _steps.Step(Call(function, args, kwargs)).run(functools.partial(original, function))
+    return TrainingCall(FunctionCall(function, args, kwargs)).run(
+        functools.partial(original, function)
+    )
 
 
-def _on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function` is one trace of a `tf.function`."""
-    notes = notes_of(function.graph)
-    if notes is None:
+    facts = facts_of(function.graph)
+    if facts is None:
         return original(function, *args, **kwargs)
     run = functools.partial(original, function, *args, **kwargs)
-    unfinished = notes.passes.get(0)
+    unfinished = passes_of(function.graph).get(0)
     if protected and unfinished is not None and unfinished.backwards:
         run = functools.partial(_carry_over, unfinished, function.graph, run)
     if not tf.executing_eagerly():
-        return _call_in_graph(notes, run)
-    step = _steps.local.step
-    if step is not None and not step.watched and _must_run_eagerly(notes):
+        return _call_in_graph(facts, run)
+    step = TrainingCall.running()
+    if step is not None and not step.watched and _must_run_eagerly(facts):
         return _run_eagerly(step.call)
-    _before_graph(notes)
+    _before_graph(facts)
     try:
         result = run()
     finally:
-        bad = _steps.after_graph(list(notes.gates))
-    for alarm in notes.alarms:
-        alarm.answer(bad)
+        bad = after_graph(list(facts.targets))
+    for check in facts.deferred_checks:
+        check.answer(bad)
     return result
 
 
@@ -79,7 +73,7 @@ def _carry_over(inner: Pass, graph: tf.Graph, run: Callable[[], Any]) -> Any:
     found = current_pass()
     if not found.tapes:
         found.open(inner.origin)
-        found.source = _steps.local.step
+        found.source = TrainingCall.running()
     for buffer in inner.buffers.values():
         found.note_write(buffer.written)
     result = run()
@@ -92,78 +86,82 @@ def _carry_over(inner: Pass, graph: tf.Graph, run: Callable[[], Any]) -> Any:
     return result
 
 
-def _call_in_graph(callee: Notes, run: Callable[[], Any]) -> Any:
+def _call_in_graph(callee: GraphFacts, run: Callable[[], Any]) -> Any:
     note(callee)
     for written in callee.written.values():
-        _listeners.announce(written)
-    call, excerpts = current_notes().calling, []
-    if callee.gates and call and _internals.in_loop() and _can_stash(call[1:]):
-        excerpts = [Excerpt(gate, call) for gate in callee.gates]
+        announce(written)
+    call, bad_calls = current_facts().calling, []
+    if callee.targets and call and _internals.in_loop() and _can_keep(call[1:]):
+        bad_calls = [
+            FirstBadCall(target, target.journal.counters, call)
+            for target in callee.targets
+            if target.journal is not None
+        ]
     result = run()
-    for excerpt in excerpts:
-        excerpt.close()
-    note(Notes(excerpts=dict.fromkeys(excerpts)))
+    for bad_call in bad_calls:
+        bad_call.close()
+    note(GraphFacts(bad_calls=dict.fromkeys(bad_calls)))
     return result
 
 
-def _before_graph(notes: Notes) -> None:
-    step, replay = _steps.local.step, _replay.local.replay
-    if replay is not None and notes.gates:
+def _before_graph(facts: GraphFacts) -> None:
+    step, replay = TrainingCall.running(), running_replay()
+    if replay is not None and facts.targets:
         raise ReplayEnd  # a concrete function, which cannot be made to run eagerly
-    for written in notes.written.values():
+    for written in facts.written.values():
         if replay is not None:
             replay.note_write(written.variable)
-        if eager.current.tapes or (step is not None and (notes.differentiates or step.watched)):
-            _listeners.announce(written)
-    for gate in notes.gates:
-        gate.prepare()
-    if step is not None and notes.gates:
-        step.join_graph(notes)
+        if local.eager_pass.tapes or (step is not None and (facts.differentiates or step.watched)):
+            announce(written)
+    for target in facts.targets:
+        target.prepare()
+    if step is not None and facts.targets:
+        step.join_graph(facts)
 
 
-def _must_run_eagerly(notes: Notes) -> bool:
+def _must_run_eagerly(facts: GraphFacts) -> bool:
     """Steps written out in a compiled loop can be explained in no other way. It is slow, and not
     all graph code survives it, so only `--trace` and `--trace-from` ask for it."""
-    if not notes.looped or notes.excerpts:
+    if not facts.looped or facts.bad_calls:
         return False
-    return any(_tracing.asked_for(gate.monitor.step) for gate in notes.gates)
+    return any(tracing.asked_for(target.tracker.step) for target in facts.targets)
 
 
-def _run_eagerly(call: Call) -> Any:
-    args, kwargs = _replay.as_traced(*call)
-    before, step = tf.config.functions_run_eagerly(), _steps.local.step
+def _run_eagerly(call: FunctionCall) -> Any:
+    args, kwargs = as_traced(*call)
+    before, step = tf.config.functions_run_eagerly(), thread.call
     tf.config.run_functions_eagerly(True)
-    _steps.local.step = None
+    thread.call = None
     try:
         return call.function.python_function(*args, **kwargs)
     finally:
-        _steps.local.step = step
-        _tracing.end(eager.current)
+        thread.call = step
+        tracing.end(local.eager_pass)
         tf.config.run_functions_eagerly(before)
 
 
-def _on_draw(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+def on_draw(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
     if tf.executing_eagerly():
-        replay = _replay.local.replay
+        replay = running_replay()
         return original(iterator, *args, **kwargs) if replay is None else replay.draw()
-    notes = current_notes()
-    if notes.drawing or not protected or len(_internals.enclosing_functions()) != 1:
+    facts = current_facts()
+    if facts.drawing or not protected or len(_internals.enclosing_functions()) != 1:
         return original(iterator, *args, **kwargs)
-    with replaced(notes, "drawing", True):  # a distributed iterator draws from others
+    with shadowed(facts, "drawing", True):  # a distributed iterator draws from others
         batch = original(iterator, *args, **kwargs)
-    if _can_stash(batch):
-        notes.draws.append(Stash(batch))
-        notes.draws[-1].keep()
+    if _can_keep(batch):
+        facts.draws.append(BatchVariables(batch))
+        facts.draws[-1].keep()
     return batch
 
 
-def _on_optional_draw(original: Any, iterator: Any) -> Any:
-    if _replay.local.replay is not None:
+def on_optional_draw(original: Any, iterator: Any) -> Any:
+    if running_replay() is not None:
         raise ReplayEnd
     return original(iterator)
 
 
-def _can_stash(structure: Any) -> bool:
+def _can_keep(structure: Any) -> bool:
     # Under XLA a variable cannot change its shape.
     unfit = _internals.in_xla() or _internals.exporting()
-    return tf.compat.v1.executing_eagerly_outside_functions() and not unfit and can_stash(structure)
+    return tf.compat.v1.executing_eagerly_outside_functions() and not unfit and can_keep(structure)

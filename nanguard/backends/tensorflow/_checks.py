@@ -10,28 +10,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanguard.backends.tensorflow import (
-    _ancestry,
-    _calls,
-    _dispatch,
-    _internals,
-    _replay,
-    _steps,
-)
-from nanguard.backends.tensorflow import _reductions as reductions
-from nanguard.backends.tensorflow._errors import KINDS, CheckFailed
-from nanguard.backends.tensorflow._passes import (
+from nanguard.backends.tensorflow import _internals
+from nanguard.backends.tensorflow._explain.replay import running_replay
+from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
+from nanguard.backends.tensorflow._moments import CALLS
+from nanguard.backends.tensorflow._optimizers import dispatch
+from nanguard.backends.tensorflow._step import reductions
+from nanguard.backends.tensorflow._step.errors import KINDS, CheckFailed
+from nanguard.backends.tensorflow._step.passes import (
     Check,
-    Notes,
     current_pass,
-    eager,
     in_reach,
-    note,
-    notes_of,
+    local,
+    passes_of,
 )
+from nanguard.backends.tensorflow._step_call import TrainingCall
+from nanguard.backends.tensorflow._v1 import ancestry
 from nanguard.core.scan import measure
+from nanguard.reporting.console import say
 
-# Taken now, because `nanguard run` replaces it with a hook that calls this module.
+# Taken now, because `install` replaces it with a hook that calls this module.
 _plain_check = tf.debugging.check_numerics
 
 
@@ -85,13 +83,13 @@ def _label(tensor: tf.Tensor, message: Any, name: str | None) -> str:
 
 
 def _in_guarded_step() -> bool:
-    step = _steps.local.step
-    watched = _replay.local.replay is not None or (step is not None and step.watched)
-    return watched or _dispatch.update_expected(eager.current)
+    step = TrainingCall.running()
+    watched = running_replay() is not None or (step is not None and step.watched)
+    return watched or dispatch.update_expected(local.eager_pass)
 
 
 def _defer_or_raise(check: Check) -> tf.Tensor:
-    found, replay = current_pass(), _replay.local.replay
+    found, replay = current_pass(), running_replay()
     if replay is not None:
         replay.note_failed_check(check.tensor)
     elif any(check.tensor is each for each in tf.nest.flatten(found.reported)):
@@ -109,11 +107,11 @@ def _build(label: str, tensor: tf.Tensor, check: Callable[[tf.Tensor], tf.Tensor
     found = current_pass()
     in_session = not tf.compat.v1.executing_eagerly_outside_functions()
     if not in_session and _called_by_training_step():
-        _Alarm(label).count(tensor)  # the update cannot reach into this function
+        _DeferredCheck(label).count(tensor)  # the update cannot reach into this function
         return tf.identity(tensor)
     with tf.name_scope("nanguard"):
         armed = tf.compat.v1.placeholder_with_default(True, ())
-        if in_session and not _ancestry.at_top_level(armed):
+        if in_session and not ancestry.at_top_level(armed):
             return check(tensor)  # nothing can be fed here
         counts = reductions.counts(tensor) if in_session else None
         found.checks.append(Check(label, tensor, armed=armed, counts=counts))
@@ -125,32 +123,32 @@ def _build(label: str, tensor: tf.Tensor, check: Callable[[tf.Tensor], tf.Tensor
 
 def _called_by_training_step() -> bool:
     """Whether the tape that is open was opened outside the function or branch being traced."""
-    if not _dispatch.protected or _internals.exporting():
+    if not dispatch.protected or _internals.exporting():
         return False
     here = tf.compat.v1.get_default_graph()
-    notes = filter(None, map(notes_of, _internals.enclosing_functions()))
-    passes = [found for each in notes for found in each.passes.values() if found.origin]
+    graphs = _internals.enclosing_functions()
+    passes = [found for each in graphs for found in passes_of(each).values() if found.origin]
     if passes:
         return passes[0].graph is not here
-    return bool(eager.current.tapes) and _dispatch.update_expected(eager.current)
+    return bool(local.eager_pass.tapes) and dispatch.update_expected(local.eager_pass)
 
 
 def _complain(label: str, tensor: tf.Tensor) -> Any:
     if _internals.in_xla() and tf.compat.v1.executing_eagerly_outside_functions():
-        return _Alarm(label).count(tensor)  # XLA drops every operation that could raise
+        return _DeferredCheck(label).count(tensor)  # XLA drops every operation that could raise
     counts = reductions.counts(tensor)
     heading = f"{label}: the tensor's counts of {', '.join(KINDS)} are"
     return tf.debugging.Assert(tf.reduce_all(tf.equal(counts, 0)), [heading, counts])
 
 
-class _Alarm:
+class _DeferredCheck:
     """A check that the graph only counts for. The host answers when the call has returned."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._counts = _internals.private_variable(np.zeros(3, np.int64), "check")
-        _calls.install()
-        note(Notes(alarms={self: None}))
+        CALLS.apply(self)
+        note(GraphFacts(deferred_checks={self: None}))
 
     def count(self, tensor: tf.Tensor) -> Any:
         counts = tf.cast(reductions.counts(tensor), tf.int64)
@@ -168,8 +166,7 @@ class _Alarm:
 
 @atexit.register
 def _report_unanswered_checks() -> None:
-    for check in eager.current.checks:
-        logging.getLogger("nanguard").error(
-            "nanguard: a check failed, and the update that was to answer for it never came: %s",
-            CheckFailed(check.name, measure(check.tensor)[:3]),
-        )
+    for check in local.eager_pass.checks:
+        failure = CheckFailed(check.name, measure(check.tensor)[:3])
+        text = f"a check failed, and the update that was to answer for it never came: {failure}"
+        say(text, logging.ERROR)

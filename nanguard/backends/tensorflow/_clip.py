@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow import _reductions as reductions
 from nanguard.backends.tensorflow._internals import user_site
-from nanguard.backends.tensorflow._passes import Clip, current_pass
+from nanguard.backends.tensorflow._step import reductions
+from nanguard.backends.tensorflow._step.passes import Clip, current_pass
 from nanguard.core.rules import check_max_norm
 
-# Taken now, because `nanguard run` replaces it with a hook that calls this module.
+# Taken now, because `install` replaces it with a hook that calls this module.
 _plain_clip = tf.clip_by_global_norm
 
 
@@ -27,7 +27,7 @@ def clip_by_global_norm(
     float32 at least. A `use_norm` that is not finite is passed over.
     """
     check_max_norm(clip_norm)
-    return _clip(t_list, clip_norm, use_norm, name, honest=False)
+    return _clip(t_list, clip_norm, use_norm, name, keep_nonfinite_norm=False)
 
 
 def on_plain_clip(
@@ -38,11 +38,15 @@ def on_plain_clip(
     name: str | None = None,
 ) -> tuple[list[Any], tf.Tensor]:
     """For scripts that test the norm: it keeps its dtype, and is non-finite if a gradient is."""
-    return _clip(t_list, clip_norm, use_norm, name, honest=True)
+    return _clip(t_list, clip_norm, use_norm, name, keep_nonfinite_norm=True)
 
 
 def _clip(
-    t_list: Sequence[Any], clip_norm: Any, use_norm: Any, name: str | None, honest: bool
+    t_list: Sequence[Any],
+    clip_norm: Any,
+    use_norm: Any,
+    name: str | None,
+    keep_nonfinite_norm: bool,
 ) -> tuple[list[Any], tf.Tensor]:
     if not isinstance(t_list, Sequence) or isinstance(t_list, str):
         raise TypeError(f"t_list must be a sequence of tensors, not {type(t_list).__name__}")
@@ -51,7 +55,7 @@ def _clip(
         return list(t_list), tf.constant(0.0)
     with tf.name_scope(name or "clip_by_global_norm"):
         values = [reductions.values_of(each) for each in present]
-        *clipped, norm = _clip_values(values, clip_norm, use_norm, honest)
+        *clipped, norm = _clip_values(values, clip_norm, use_norm, keep_nonfinite_norm)
     outputs = [
         reductions.map_values(lambda _, new=new: new, old)  # type: ignore[misc]
         for old, new in zip(present, clipped, strict=True)
@@ -62,7 +66,7 @@ def _clip(
 
 
 def _clip_values(
-    values: list[tf.Tensor], clip_norm: Any, use_norm: Any, honest: bool
+    values: list[tf.Tensor], clip_norm: Any, use_norm: Any, keep_nonfinite_norm: bool
 ) -> list[tf.Tensor]:
     """The clipped values, then the norm."""
     wide, own = reductions.wide_dtype(values), values[0].dtype.base_dtype
@@ -73,7 +77,7 @@ def _clip_values(
         plain = tf.linalg.global_norm(values)
     else:
         plain = tf.sqrt(tf.reduce_sum(reductions.squares(values, wide)))
-    dtype = plain.dtype if honest else wide
+    dtype = plain.dtype if keep_nonfinite_norm else wide
 
     def ordinary() -> list[tf.Tensor]:
         return [*_plain_clip(values, clip_norm, plain)[0], tf.cast(plain, dtype)]
@@ -82,7 +86,7 @@ def _clip_values(
         _, root = reductions.finite_norms(values, wide)
         excess = tf.maximum(root / tf.sqrt(tf.cast(clip_norm, wide)), 1.0)
         norm = tf.cast(tf.minimum(root * root, float(dtype.max)), dtype)
-        if honest:
+        if keep_nonfinite_norm:
             finite = tf.reduce_all(tf.equal([reductions.counts(each) for each in values], 0))
             norm = tf.where(finite, norm, plain)
         elif tf.executing_eagerly() and norm == dtype.max and dtype != tf.float64:

@@ -4,6 +4,7 @@ from nanguard.core.frameworks import require
 
 require("keras", "keras")
 
+from nanguard.integrations.keras import _patches  # noqa: E402, F401  It fills the moments.
 from nanguard.integrations.keras._callback import GuardCallback  # noqa: E402
 
 __all__ = ["GuardCallback"]

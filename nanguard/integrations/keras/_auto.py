@@ -1,15 +1,21 @@
-"""What `nanguard run` does to a script that has imported Keras."""
+"""What `nanguard.install` does once Keras is imported."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import keras
 
-from nanguard.integrations._hooks import hook
-from nanguard.integrations.keras._callback import BACKENDS, GuardCallback, attach, backend
+from nanguard.guard.run import RunSettings
+from nanguard.integrations.keras._callback import (
+    BACKENDS,
+    GuardCallback,
+    attach,
+    backend,
+    put_in_order,
+)
 from nanguard.integrations.keras._link import link_of
+from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK
 from nanguard.integrations.keras._optimizers import optimizers_of
 
 
@@ -19,14 +25,16 @@ class _Attached(GuardCallback):
         self.guard = guard
 
 
-@functools.cache
-def install() -> None:
-    if keras.backend.backend() in BACKENDS:  # the others cannot train
-        hook(keras.callbacks.CallbackList, "on_train_begin", _on_train_begin)
-        hook(keras.Model, "train_on_batch", _on_train_on_batch)
+def install(settings: RunSettings) -> None:
+    name = keras.backend.backend()
+    if name in BACKENDS:  # the others cannot train
+        CALLBACK.apply(settings)
+        AUTOMATIC.apply(settings)
+    if name == "tensorflow":  # whose adapter also guards Keras's optimizers outside `fit`
+        backend().install_for_keras(settings)
 
 
-def _on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
     guarded = any(isinstance(each, GuardCallback) for each in callbacks.callbacks)
     model = callbacks.model
     # A custom loop may drive callbacks too. It has no train function, and so needs no new one.
@@ -34,10 +42,11 @@ def _on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) ->
         callback = _Attached(_guard_for(model))
         callback.set_model(model)
         callbacks.callbacks.insert(0, callback)
+        put_in_order(callbacks.callbacks)
     return original(callbacks, *args, **kwargs)
 
 
-def _on_train_on_batch(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def on_train_on_batch(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     if optimizers_of(model):
         attach(_guard_for(model), model)
     return original(model, *args, **kwargs)

@@ -13,9 +13,10 @@ import keras
 
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
-from nanguard.integrations._hooks import hook
+from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras import _checkpoints
 from nanguard.integrations.keras._link import link_of
+from nanguard.integrations.keras._moments import CALLBACK
 from nanguard.integrations.keras._optimizers import optimizers_of
 
 BACKENDS = ("tensorflow", "jax", "torch")
@@ -44,6 +45,7 @@ class GuardCallback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.guard = backend().Guard(policy, out=out, on_incident=on_incident)
+        CALLBACK.apply(supervisor_of(self.guard))
         self._settings: dict[str, Any] = {"policy": policy, "out": out, "on_incident": on_incident}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,9 +62,11 @@ class GuardCallback(keras.callbacks.Callback):
             _checkpoints.begin_fit(self.model)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.guard._poll()
+        supervisor = supervisor_of(self.guard)
+        supervisor.poll()
+        supervisor.raise_postponed()
         if logs is not None:
-            logs.update(self.guard._counters())
+            logs.update(supervisor.counters())
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         link_of(self.model).at_start = None
@@ -91,7 +95,8 @@ def attach(guard: Any, model: keras.Model) -> None:
     link, optimizers = link_of(model), optimizers_of(model)
     if not optimizers:
         raise TypeError("GuardCallback needs a model that was compiled with a Keras optimizer")
-    if link.training is None or link.guard is not guard or link.optimizers != optimizers:
+    same_guard = link.guard is not None and supervisor_of(link.guard) is supervisor_of(guard)
+    if link.training is None or not same_guard or link.optimizers != optimizers:
         link.guard, link.optimizers = guard, optimizers
         link.training = backend().Training(guard, model)
     elif model.train_function is link.train_function:
@@ -99,9 +104,13 @@ def attach(guard: Any, model: keras.Model) -> None:
     model.train_function = link.train_function = link.training.train_function()
 
 
-def _on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+def order_callbacks(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+    put_in_order(callbacks.callbacks)
+    return original(callbacks, *args, **kwargs)
+
+
+def put_in_order(listed: list[Any]) -> None:
     """Orders the callbacks so that loggers and checkpoints see the counters, wherever it stood."""
-    listed = callbacks.callbacks
     guards = [each for each in listed if isinstance(each, GuardCallback)]
     if len(guards) > 1:
         raise ValueError(f"fit takes one GuardCallback, and got {len(guards)}")
@@ -110,8 +119,3 @@ def _on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) ->
         shown = isinstance(listed[-1], keras.callbacks.ProgbarLogger)
         if shown and not isinstance(listed[-2], _HideCounters):
             listed.insert(-1, _HideCounters())
-    return original(callbacks, *args, **kwargs)
-
-
-hook(keras.callbacks.CallbackList, "on_train_begin", _on_train_begin)
-_checkpoints.install()

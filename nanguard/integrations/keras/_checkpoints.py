@@ -6,38 +6,28 @@ The state is an attribute of an HDF5 file or a member of a `.keras` archive. Ker
 from __future__ import annotations
 
 import json
-import logging
 import os
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src.saving import saving_lib
 
 from nanguard.core.incident import printable
-from nanguard.core.measurements import Fault, Role, dead_weights, faults_in
+from nanguard.core.measurements import Fault, Role, WeightBaseline, faults_in
 from nanguard.core.scan import scan
 from nanguard.core.stats import ScanResult
-from nanguard.integrations._hooks import hook
+from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 from nanguard.integrations.keras._variables import by_name
+from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
 
 VERSION = 1
 _KEY = "nanguard.json"
 
-_shield = WarnOnError()
-
-
-def install() -> None:
-    """A checkpoint is often loaded before the callback is made, so this runs at import."""
-    for name in ("save", "save_weights"):
-        hook(keras.Model, name, _on_save)
-    hook(keras.Model, "load_weights", _on_load_weights)
-    # Private, but the one place behind all public names of `load_model`, however imported.
-    hook(saving_lib, "load_model", _on_load_model)
+_warn_on_error = WarnOnError()
 
 
 def begin_fit(model: keras.Model) -> None:
@@ -45,9 +35,10 @@ def begin_fit(model: keras.Model) -> None:
     link = link_of(model)
     link.at_start = _scan(_variables(model))
     text, link.loaded = link.loaded, None
-    if text is None or link.guard._latest is not None:
+    supervisor = supervisor_of(link.guard)
+    if text is None or any(each.last_update for each in supervisor.trackers.values()):
         return
-    with link.guard._shield("resuming from the checkpoint"):
+    with supervisor.warn_on_error("resuming from the checkpoint"):
         saved = json.loads(text)
         if saved["version"] > VERSION:
             raise ValueError("a newer nanguard wrote its state; upgrade nanguard")
@@ -56,30 +47,30 @@ def begin_fit(model: keras.Model) -> None:
             link.guard.load_state_dict(saved["guard"])
 
 
-def _on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     link, path = link_of(model), _local_path(filepath)
     if link.guard is None or path is None:
         return original(model, filepath, *args, **kwargs)
     if link.at_start is not None and path.is_file():
-        with link.guard._shield("the check of the checkpoint"):
+        with supervisor_of(link.guard).warn_on_error("the check of the checkpoint"):
             faults = _poison(model, link.at_start)
             if faults:
                 filepath = path = _set_aside(path, faults[0])
     result = original(model, filepath, *args, **kwargs)
-    with link.guard._shield("saving the guard's state"):
+    with supervisor_of(link.guard).warn_on_error("saving the guard's state"):
         state = link.guard.state_dict()
         saved = {"version": VERSION, "iterations": _iterations(model), "guard": state}
         _write(path, json.dumps(saved))
     return result
 
 
-def _on_load_weights(original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def on_load_weights(original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, filepath, *args, **kwargs)
     _remember(model, filepath)
     return result
 
 
-def _on_load_model(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def on_load_model(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     model = original(filepath, *args, **kwargs)
     _remember(model, filepath)
     return model
@@ -87,7 +78,7 @@ def _on_load_model(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> A
 
 def _remember(model: Any, filepath: Any) -> None:
     path = _local_path(filepath)
-    with _shield("reading the guard's state"):
+    with _warn_on_error("reading the guard's state"):
         link_of(model).loaded = None if path is None else _read(path)
 
 
@@ -95,13 +86,15 @@ def _poison(model: keras.Model, at_start: ScanResult) -> list[Fault]:
     """Inf that was there from the start is deliberate, and so is NaN outside trainable weights."""
     variables = _variables(model)
     trained = _scan({name: each for name, each in variables.items() if each.trainable})
-    return dead_weights(trained, at_start) + faults_in(Role.BUFFER, _scan(variables), at_start)
+    baseline = WeightBaseline()
+    baseline.dead_weights(at_start)
+    return baseline.dead_weights(trained) + faults_in(Role.BUFFER, _scan(variables), at_start)
 
 
 def _set_aside(path: Path, fault: Fault) -> Path:
     aside = path.with_name(f"poisoned-{path.name}")
     message = f"{fault.name} is not finite, so {path} is kept; this model goes to {aside}"
-    logging.getLogger("nanguard").warning("nanguard: %s", printable(message))
+    say(printable(message))
     return aside
 
 

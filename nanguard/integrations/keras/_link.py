@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanguard.core.stats import ScanResult
-from nanguard.integrations._hooks import overridden
+from nanguard.patching.patches import shadowed
 
 
 class Training(Protocol):
@@ -34,6 +34,6 @@ def link_of(model: Any) -> Link:
 
 def rebuilt_train_function(model: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
     """What Keras makes of `train_step`, with the options that the model was compiled with."""
-    with overridden(model, "train_step", train_step):
+    with shadowed(model, "train_step", train_step):
         model.make_train_function(force=True)
     return model.train_function

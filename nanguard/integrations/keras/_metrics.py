@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+from nanguard.guard.base import supervisor_of
+
 
 class Tallies:
     """The values of a model's metric variables before a step."""
@@ -36,7 +38,10 @@ class Tallies:
 
 def withheld_steps(guard: Any) -> int:
     """Grows with each step whose batch must not count: a bad one, unless the guard only warns."""
-    return 0 if guard._policy.action == "warn" else sum(m.bad_steps for m in guard._monitors)
+    supervisor = supervisor_of(guard)
+    if supervisor.policy.action == "warn":
+        return 0
+    return sum(each.bad_steps for each in supervisor.trackers.values())
 
 
 def _like(logged: Any, result: Any) -> Any:

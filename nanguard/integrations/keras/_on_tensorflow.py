@@ -8,12 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._guard import Guard, guard_of
+from nanguard.backends.tensorflow import Guard
+from nanguard.backends.tensorflow._trainers import guard_of, install_for_keras, take_applied
+from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras._link import rebuilt_train_function
 from nanguard.integrations.keras._metrics import Tallies
 from nanguard.integrations.keras._optimizers import optimizers_of
 
-__all__ = ["Guard", "Training", "guard_of"]
+__all__ = ["Guard", "Training", "guard_of", "install_for_keras"]
 
 
 class Training:
@@ -28,8 +30,8 @@ class Training:
         def step(data: Any) -> Any:
             tallies = Tallies(self._model)
             logs = train_step(data)
-            applied = self._guard._applied()
-            if self._guard._policy.action == "sanitize":
+            applied = take_applied()
+            if supervisor_of(self._guard).policy.action == "sanitize":
                 applied &= tallies.sound()
             if tf.executing_eagerly() or not tf.is_tensor(applied):
                 return logs if applied else tallies.restore(logs)

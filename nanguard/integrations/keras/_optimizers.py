@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from nanguard.integrations._hooks import overridden
 from nanguard.integrations.keras._variables import by_name
+from nanguard.patching.patches import shadowed
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:
@@ -51,4 +51,4 @@ def state_of(optimizer: Any) -> dict[str, keras.Variable]:
 def using_rate(optimizer: Any, rate: Any) -> contextlib.AbstractContextManager[None]:
     """Makes it use `rate` for a while, without touching its variable or its schedule."""
     tensor = keras.ops.convert_to_tensor(rate)
-    return overridden(core_of(optimizer), "_get_current_learning_rate", lambda: tensor)
+    return shadowed(core_of(optimizer), "_get_current_learning_rate", lambda: tensor)

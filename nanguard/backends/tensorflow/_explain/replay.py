@@ -1,0 +1,197 @@
+"""Runs a step again, eagerly and traced, up to its update, and puts back what it wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nanguard.backends.tensorflow import _internals
+from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._explain.batches import FunctionCall
+from nanguard.backends.tensorflow._moments import KERAS_OPTIMIZER, REPLAY, STRATEGY, V1_OPTIMIZER
+from nanguard.backends.tensorflow._step.passes import local, new_eager_pass
+from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, UpdateTarget
+from nanguard.backends.tensorflow._step.variables import is_inexact
+from nanguard.core.measurements import Role
+from nanguard.diagnosis.trace import Trace
+from nanguard.guard.interfaces import Replayable
+from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
+from nanguard.guard.step import StepCall, thread
+from nanguard.reporting.reporter import Batch
+
+LATER_STATE = "which saw variables that the step had already changed"
+
+
+@dataclass
+class ReplayPlan(Replayable):
+    """What is needed to run one call of a step again."""
+
+    call: FunctionCall
+    draws: Sequence[Any]  # what its iterators gave it
+    targets: Sequence[UpdateTarget]  # all that the step updates
+    target: UpdateTarget  # whose update was bad
+    earlier: int  # how many of its updates came before that one, in the same call
+    start: Sequence[tuple[Any, Any]]  # variables, and their values when the step began
+    random: RandomState | None
+    replica: int
+    xla: bool
+    exact: bool
+
+    def can_replay(self) -> bool:
+        return True
+
+    def batch(self) -> Batch:
+        args, kwargs = (tuple(self.draws), {}) if self.draws else self.call[1:]
+        return of_replica(args, self.replica), of_replica(kwargs, self.replica)
+
+    def replay(self) -> Trace | None:
+        return Replay(self).run()
+
+
+class Replay(StepCall):
+    """A replay that is under way. The hooks find it by `running_replay`."""
+
+    def __init__(self, plan: ReplayPlan) -> None:
+        super().__init__(*plan.call)
+        self._plan = plan
+        self._recorder = tracing.new_recorder(
+            plan.targets, plan.target.supervisor.warn_on_error, plan.xla
+        )
+        self._draws = list(plan.draws)
+        self._updates_left = plan.earlier
+        self._trace: Trace | None = None
+        self._saved: dict[int, tuple[Any, Any]] = {}
+
+    def run(self) -> Trace | None:
+        plan = self._plan
+        function, args, kwargs = plan.call
+        if isinstance(function, tf.types.experimental.PolymorphicFunction):
+            args, kwargs = as_traced(function, args, kwargs)
+        with replay_sandbox(plan.random), self._sandbox():
+            for variable, value in plan.start:
+                variable.assign(value)
+            named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)
+            self._recorder.inputs(of_replica(named, plan.replica))
+            with self._recorder:
+                function(*args, **kwargs)
+                if any(
+                    each.keys & plan.target.places.keys() for each in local.eager_pass.backwards
+                ):
+                    self._end()  # the update was left to the caller
+        return self._trace
+
+    def _end(self) -> None:
+        found, trace = local.eager_pass, self._recorder.trace
+        self._recorder.target(Role.LOSS, found.observed.take(self))
+        buffers = CheckedTensors([], buffers=list(found.buffers.values())).judged_buffers
+        tracing.mark_buffers(self._recorder, buffers)
+        # What it has written outside the tape, such as a sum of gradients, was not rewound.
+        changed = [each for at, (each, _) in self._saved.items() if at not in found.buffers]
+        if any(map(is_inexact, changed)) or not self._plan.exact:
+            trace.inexact = trace.inexact or LATER_STATE
+        self._trace = self._recorder.result()
+        raise ReplayEnd
+
+    def note_write(self, variable: Any) -> None:
+        if id(variable) not in self._saved:
+            with self._recorder.paused():
+                self._saved[id(variable)] = variable, variable.read_value()
+
+    def note_failed_check(self, tensor: Any) -> None:
+        self._recorder.target(Role.CHECK, tensor)
+
+    def note_update(self, target: UpdateTarget, update: Update) -> None:
+        """Stands in for every optimizer's update, and ends the replay at the bad one."""
+        self._updates_left -= target is self._plan.target
+        if self._updates_left < 0:
+            tracing.mark_update(self._recorder, update)
+            self._end()
+
+    def draw(self) -> Any:
+        """Stands in for an iterator, whose next batch belongs to the run."""
+        if not self._draws:
+            raise ReplayEnd
+        return self._draws.pop(0)
+
+    @contextlib.contextmanager
+    def _sandbox(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._put_back)
+            stack.callback(setattr, local, "eager_pass", local.eager_pass)
+            stack.enter_context(_internals.spare_seeds())
+            stack.enter_context(tf.summary.record_if(False))
+            # Optimizers that are not protected must not update twice either.
+            for moment in (REPLAY, KERAS_OPTIMIZER, V1_OPTIMIZER, STRATEGY):
+                stack.enter_context(moment.applied())
+            stack.enter_context(self)
+            local.eager_pass = new_eager_pass()
+            yield
+
+    def _put_back(self) -> None:
+        for variable, value in self._saved.values():
+            variable.assign(value)
+
+    def run_replica(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        """Runs only the replica at fault, and in this thread, where the recorder listens."""
+        args, kwargs = of_replica((args, kwargs or {}), self._plan.replica)
+        with _internals.lone_replica():
+            return fn(*args, **kwargs)
+
+
+def running_replay() -> Replay | None:
+    return Replay.running() if thread.replaying else None
+
+
+def on_strategy_run(original: Any, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    replay = running_replay()
+    if replay is None:
+        return original(strategy, *args, **kwargs)
+    return replay.run_replica(*args, **kwargs)
+
+
+def of_replica(structure: Any, replica: int) -> Any:
+    def select(value: Any) -> Any:
+        spread = isinstance(value, tf.distribute.DistributedValues)
+        return value.values[replica] if spread and not isinstance(value, tf.Variable) else value
+
+    if not any(isinstance(each, tf.distribute.DistributedValues) for each in _leaves(structure)):
+        return structure
+    return tf.nest.map_structure(select, structure)
+
+
+def _leaves(structure: Any) -> list[Any]:
+    try:
+        return tf.nest.flatten(structure)
+    except TypeError:  # a dict whose keys cannot be sorted
+        return []
+
+
+def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments as tracing converts them, which a function that is run eagerly does not."""
+
+    def convert(value: Any, spec: Any = None) -> Any:
+        if isinstance(spec, tf.TensorSpec):
+            return tf.convert_to_tensor(value, spec.dtype)
+        if tf.nest.is_nested(value):
+            return tf.nest.map_structure(convert, value)
+        return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
+
+    signature = function.input_signature or ()
+    if signature and kwargs:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    specs = [*signature, *[None] * len(args)]
+    return tuple(map(convert, args, specs)), convert(kwargs)
+
+
+def by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}

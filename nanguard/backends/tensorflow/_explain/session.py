@@ -1,0 +1,134 @@
+"""Traces a step of a v1 session, by fetching every tensor that its targets depend on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._explain.graph import (
+    NESTING,
+    GraphRecorder,
+    Slot,
+    ancestors,
+    handles_lists,
+)
+from nanguard.backends.tensorflow._explain.operations import holds_numbers
+from nanguard.backends.tensorflow._internals import recording as internals
+from nanguard.core.measurements import Role
+from nanguard.diagnosis.trace import Trace, Value
+
+_SWITCHES = frozenset({"Switch", "RefSwitch"})
+_REJOINING = frozenset({"Merge", "RefMerge", "Exit", "RefExit"})
+
+
+def trace_session(
+    session: tf.compat.v1.Session,
+    feed_dict: Mapping[Any, Any] | None,
+    targets: Iterable[tuple[Role, Any]],
+) -> Trace:
+    """Evaluates the targets once more, and nothing that they do not depend on."""
+    graph = session.graph
+    wanted = [(role, _tensor_in(graph, each)) for role, each in targets if each is not None]
+    keys = tf.nest.flatten(list(feed_dict or ()), expand_composites=True)
+    step = _Step(graph, {graph.as_graph_element(key).name for key in keys})
+    ops = ancestors([tensor for _, tensor in wanted], step.fed)
+    step.arrays = session.run(step.fetches(ops), feed_dict)
+    with internals.eager_mode():
+        for op in ops:
+            step.add(op)
+    trace = step.recorder.trace
+    for role, tensor in wanted:
+        for value in step.values_behind([tensor]):
+            trace.target(role, value)
+    return trace
+
+
+class _Step:
+    """Tensors go by name, since they cannot be hashed."""
+
+    def __init__(self, graph: tf.Graph, fed: set[str]) -> None:
+        self.recorder = GraphRecorder(Trace("tensorflow"))
+        self.fed = fed
+        self.arrays: dict[str, Any] = {}
+        self._graph = graph
+        self._hidden: set[tf.Operation] = set()
+        self._slots: dict[str, Slot] = {}
+        keys = tf.compat.v1.GraphKeys
+        variables = graph.get_collection(keys.GLOBAL_VARIABLES)
+        self._variables = {each.op: each for each in variables}
+
+    def fetches(self, ops: list[tf.Operation]) -> dict[str, Any]:
+        fetches = {op.outputs[0].name: self._variables[op] for op in ops if op in self._variables}
+        for op in ops:
+            if self._may_be_dead(op):
+                self._hidden.add(op)
+            elif self._graph.is_fetchable(op):
+                given = [tensor for tensor in op.outputs if tensor.name in self.fed]
+                fetches |= {t.name: t for t in given or op.outputs if holds_numbers(t.dtype)}
+        return fetches
+
+    def add(self, op: tf.Operation) -> None:
+        if (op.type in NESTING or handles_lists(op)) and self._look_inside(op):
+            return
+        names = [tensor.name for tensor in op.outputs if tensor.name in self.arrays]
+        if names:
+            slots = self._record(op, [self.arrays[name] for name in names])
+            self._slots.update(zip(names, slots, strict=True))
+
+    def values_behind(self, tensors: Iterable[tf.Tensor]) -> list[Value]:
+        """The tensors' values; for one that could not be seen, those that went into it."""
+        pending, seen = list(tensors), set()
+        found: list[Value] = []
+        for tensor in pending:
+            if tensor.name in self._slots and tensor.name not in seen:
+                found += self._slots[tensor.name].values
+            elif tensor.name not in seen:
+                pending += tensor.op.inputs
+            seen.add(tensor.name)
+        return found
+
+    def _look_inside(self, op: tf.Operation) -> bool:
+        try:
+            slots = self.recorder.run(op, [self._slots[tensor.name] for tensor in op.inputs])
+        except Exception:  # it needs its session, as for a lookup table: blame it as a whole
+            logging.getLogger("nanguard").debug("nanguard: cannot run %s", op.name, exc_info=True)
+            return False
+        self._slots.update(zip((tensor.name for tensor in op.outputs), slots, strict=True))
+        return True
+
+    def _record(self, op: tf.Operation, outputs: list[Any]) -> list[Slot]:
+        role, name = self._leaf_role(op)
+        if role is not None:
+            return [Slot(each, (self.recorder.trace.leaf(each, role, name),)) for each in outputs]
+        if op.type == "Const":
+            return [self.recorder.add_constant(op, outputs[0])]
+        if op.type in NESTING or any(tensor.name not in self._slots for tensor in op.inputs):
+            return self.recorder.add_opaque(op, self.values_behind(op.inputs), outputs)
+        return self.recorder.add(op, [self._slots[tensor.name] for tensor in op.inputs], outputs)
+
+    def _leaf_role(self, op: tf.Operation) -> tuple[str | None, str]:
+        fed = any(tensor.name in self.fed for tensor in op.outputs)
+        if fed or op.type.startswith(("IteratorGetNext", "QueueDequeue")):
+            return "input", op.name
+        source = op.inputs[0].op if op.type == "ReadVariableOp" else op
+        if source in self._variables:
+            return "parameter" if self._variables[source].trainable else "state", source.name
+        # Keras keeps its variables out of the graph's collections.
+        return "parameter" if op.type == "ReadVariableOp" else None, source.name
+
+    def _may_be_dead(self, op: tf.Operation) -> bool:
+        """In v1 control flow, whatever follows a Switch may never run, until a Merge or an Exit."""
+        if op.type in _SWITCHES or internals.is_in_v1_control_flow(op):
+            return True
+        earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        # Gradients hang constants on an Identity of a Switch, which is no ancestor by data.
+        pivots = (t.op.type for each in op.control_inputs for t in each.inputs)
+        follows = not self._hidden.isdisjoint(earlier) or not _SWITCHES.isdisjoint(pivots)
+        return follows and op.type not in _REJOINING
+
+
+def _tensor_in(graph: tf.Graph, target: Any) -> tf.Tensor:
+    return graph.as_graph_element(target.values if isinstance(target, tf.IndexedSlices) else target)

@@ -1,0 +1,65 @@
+"""What tracing shows of each `tf.function`, for the host's part in each call of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._explain.batches import BatchVariables, FirstBadCall, FunctionCall
+from nanguard.backends.tensorflow._internals import enclosing_functions, graphs_in_reach, kept_on
+from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._step.writes import Written
+
+_ATTRIBUTE = "_nanguard_facts"
+
+
+class DeferredCheck(Protocol):
+    def answer(self, step_was_bad: bool) -> None:
+        """Raises, after the call, for a check that could not raise in the graph."""
+
+
+@dataclass
+class GraphFacts:
+    """What tracing has shown of one function, its callees included."""
+
+    targets: dict[ProtectedVariables, None] = field(default_factory=dict)
+    written: dict[int, Written] = field(default_factory=dict)
+    deferred_checks: dict[DeferredCheck, None] = field(default_factory=dict)
+    bad_calls: dict[FirstBadCall, None] = field(default_factory=dict)
+    xla: bool = False
+    differentiates: bool = False
+    looped: bool = False  # whether an update is written out in a loop
+    # These are the graph's own, and not its callers'.
+    draws: list[BatchVariables] = field(default_factory=list)
+    drawing: bool = False
+    calling: FunctionCall | None = None
+
+    def include(self, callee: GraphFacts) -> None:
+        self.targets.update(callee.targets)
+        self.written.update(callee.written)
+        self.deferred_checks.update(callee.deferred_checks)
+        self.bad_calls.update(callee.bad_calls)
+        self.xla |= callee.xla
+        self.differentiates |= callee.differentiates
+        self.looped |= callee.looped
+
+
+def facts_of(graph: tf.Graph) -> GraphFacts | None:
+    return getattr(graph, _ATTRIBUTE, None)
+
+
+def current_facts() -> GraphFacts:
+    """The facts of the graph that is being built."""
+    return _facts_for(graphs_in_reach()[-1])
+
+
+def note(news: GraphFacts) -> None:
+    """Tells every function that is being traced: a dataset's loop calls its body unseen."""
+    for graph in enclosing_functions():
+        _facts_for(graph).include(news)
+
+
+def _facts_for(graph: tf.Graph) -> GraphFacts:
+    return kept_on(graph, _ATTRIBUTE, GraphFacts)

@@ -1,0 +1,147 @@
+"""Takes an optimizer's call to its guard, and down the eager path or into the graph."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
+from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
+from nanguard.backends.tensorflow._protect import graph_gate
+from nanguard.backends.tensorflow._protect.gate import EagerGate
+from nanguard.backends.tensorflow._protect.graph_gate import Outcome
+from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._step.passes import Pass, current_pass, in_reach
+from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, take_checked
+from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
+from nanguard.guard.step import thread
+from nanguard.guard.supervisor import Supervisor
+
+
+@dataclass
+class Protection:
+    """Which supervisor guards an optimizer, and what it has seen that optimizer update."""
+
+    supervisor: Supervisor
+    # Weakly, since a compiled model holds its optimizer, which is this object's key.
+    model: Callable[[], Any] = lambda: None
+    # One for each set of variables: a `compat.v1` optimizer can serve several.
+    targets: dict[Hashable, ProtectedVariables] = field(default_factory=dict)
+    _threads: set[int] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """While it lasts, the call of a loss scaler to its inner optimizer passes the gate."""
+        self._threads.add(_caller())
+        try:
+            yield
+        finally:
+            self._threads.discard(_caller())
+
+    def busy(self) -> bool:
+        return _caller() in self._threads
+
+    def add_target(
+        self, name: Hashable, weights: Sequence[Any], state: Sequence[Any]
+    ) -> ProtectedVariables:
+        own, model = set(map(key, weights)), self.model()
+        everything = getattr(model, "weights", None) or getattr(model, "variables", ())
+        rest = [each for each in everything if key(each) not in own and not each.trainable]
+        self.targets[name] = ProtectedVariables(self.supervisor, weights, state, rest)
+        all_targets.add(self.targets[name])
+        return self.targets[name]
+
+
+def _caller() -> int:
+    # A strategy moves one update from thread to thread.
+    return 0 if tf.distribute.has_strategy() else threading.get_ident()
+
+
+# Not on the optimizers themselves, which are pickled, copied and searched for variables.
+protected: weakref.WeakKeyDictionary[Any, Protection] = weakref.WeakKeyDictionary()
+# Also those whose optimizer has been freed, while a graph still updates them.
+all_targets: weakref.WeakSet[ProtectedVariables] = weakref.WeakSet()
+# Under `install`: protects an optimizer that the script has not protected itself.
+adopt: Callable[[Any], object] | None = None
+# The lines whose gradient tapes have been seen to lead to a guarded update.
+_training_lines: set[Any] = set()
+
+
+def protection_of(optimizer: Any) -> Protection | None:
+    """Under `install` this also protects an optimizer that was made before it."""
+    if adopt is not None and optimizer not in protected and not thread.replaying:
+        adopt(optimizer)
+    return protected.get(optimizer)
+
+
+def update_expected(found: Pass) -> bool:
+    """Whether the eager pass that is under way looks like the start of a guarded update."""
+    if found.origin is None:
+        return False
+    return found.origin in _training_lines or any(not each.targets for each in protected.values())
+
+
+def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
+    """Runs the update, or builds it into the graph, as the guard's policy allows."""
+    found = current_pass()
+    if tf.executing_eagerly():
+        _training_lines.update(
+            each.origin for each in found.backwards if not each.keys.isdisjoint(update.gradients)
+        )
+        tracing.pause(found, update)
+    checked = take_checked(found, update.gradients, update.loss_scale)
+    if not tf.executing_eagerly():
+        for check in checked.checks:
+            set_default(check.armed, False)
+        outcome = build(target, update, checked)
+        found.reported = outcome.bad
+        found.applied = outcome.applied & (found.applied if in_reach(found.applied) else True)
+        return outcome
+    if tf.distribute.has_strategy():
+        found.applied &= graph_gate.build(target, update, checked).applied
+        tf.distribute.get_replica_context().merge_call(lambda _: after_graph([target]))
+    else:
+        _submit_eagerly(target, update, checked, found)
+    return None
+
+
+def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -> Outcome:
+    note(GraphFacts(targets={target: None}, xla=in_xla(), looped=in_loop()))
+    target.add_buffers(each.written.variable for each in checked.buffers)
+    return graph_gate.build(target, update, checked)
+
+
+def _submit_eagerly(
+    target: ProtectedVariables, update: Update, checked: CheckedTensors, found: Pass
+) -> None:
+    running = TrainingCall.running()
+    call = running or cast(TrainingCall | None, found.source)
+    if call is not None:
+        call.join(target)
+
+    def on_bad_step() -> None:
+        found.reported = [checked.loss, checked.clip and checked.clip.norm]
+        tracing.mark_buffers(found.recorder, checked.judged_buffers)
+        if call is not None:
+            call.remember_start(target, checked.buffers)
+
+    attempt, pending = EagerGate(target, update, checked, on_bad_step).run()
+    found.applied &= attempt.applies
+    if call is None or not call.replayable:
+        try:
+            if pending is not None:
+                target.supervisor.report(pending, tracing.RecordedStep(found.recorder))
+        finally:
+            tracing.plan(target)
+    elif pending is not None:
+        call.hold(target, [pending])
+        if call is not running:  # the compiled call has already returned
+            call.report()

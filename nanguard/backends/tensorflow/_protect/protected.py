@@ -1,0 +1,156 @@
+"""The host's side of one protected optimizer: its variables, its tracker and its journal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._internals import native
+from nanguard.backends.tensorflow._protect import snapshot
+from nanguard.backends.tensorflow._protect.journal import GraphJournal, HostFlags
+from nanguard.backends.tensorflow._protect.repair import restore_buffers
+from nanguard.backends.tensorflow._step.passes import Buffer, local
+from nanguard.backends.tensorflow._step.update import CheckedTensors, mean_of, take_outside
+from nanguard.backends.tensorflow._step.variables import (
+    EAGER,
+    Store,
+    components,
+    is_inexact,
+    key,
+    names_of,
+)
+from nanguard.core.measurements import FATAL, Fault, Role, WeightBaseline, faults_in
+from nanguard.core.pending import PendingIncident
+from nanguard.core.scan import measure, scan_arrays
+from nanguard.guard.supervisor import Supervisor
+
+
+class ProtectedVariables:
+    """What one optimizer updates.
+
+    It does not refer to the optimizer, which is freed as if it were not protected.
+
+    Args:
+        weights: the variables that the optimizer updates.
+        state: the optimizer's own variables, but for its learning rate.
+        rest: the model's other variables, if it is known.
+    """
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        weights: Sequence[Any],
+        state: Sequence[Any],
+        rest: Sequence[Any],
+    ) -> None:
+        self.supervisor = supervisor
+        self.named_variables = [*weights, *rest]
+        self.names = names_of(weights)
+        self.weights = [native(each) for each in weights]
+        self.places = {key(each): place for place, each in enumerate(weights)}
+        self.buffers = {id(each): each for variable in rest for each in components(variable)}
+        self.journal: GraphJournal | None = None
+        self.store: Store = EAGER
+        self.tracker = supervisor.track(self)
+        self._state = [native(each) for each in state]
+        self._baseline = WeightBaseline()
+        self._outside = CheckedTensors([])
+        self._known_faults: list[Fault] = []
+
+    @property
+    def replay_needs_copies(self) -> bool:
+        """Whether a bad update may run, and change the weights that its replay must see."""
+        policy = self.tracker.policy
+        return policy.replay and policy.action in ("warn", "sanitize")
+
+    def updated(self) -> list[Any]:
+        """All that an update may write."""
+        return [*self.weights, *self._state]
+
+    def add_buffers(self, variables: Iterable[Any]) -> None:
+        self.buffers.update((id(each), each) for each in variables)
+
+    def begin_step(self, buffers: Sequence[Buffer]) -> None:
+        """Raises a stop that a poll has found, and takes a snapshot if one is due."""
+        self.supervisor.raise_postponed()
+        self.tracker.snapshot_if_due(lambda: self._capture(buffers))
+
+    def dead_weights(self) -> list[Fault]:
+        places = [place for place, each in enumerate(self.weights) if is_inexact(each)]
+        values = self.store.read([self.weights[place] for place in places])
+        now = scan_arrays([self.names[place] for place in places], values)
+        return self._baseline.dead_weights(now)
+
+    def prepare(self, buffers: Sequence[Buffer] = ()) -> None:
+        """FunctionCall before a graph that updates these runs, with any buffers already written."""
+        assert self.journal is not None
+        if self.store is EAGER:
+            self._outside = take_outside(local.eager_pass, self.places)
+        outside = self._outside
+        faults = buffer_faults(outside) + check_faults(outside)
+        # A first call may be the one that initialises the variables.
+        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            self.begin_step(buffers or outside.buffers)
+            if self.tracker.verification_due():
+                faults += self.dead_weights()
+        self._known_faults = faults
+        fatal = any(fault.role in FATAL for fault in faults)
+        loss = host_loss(outside)
+        self.journal.send(self.store, HostFlags(loss is not None, loss or 0.0, bool(faults), fatal))
+
+    def collect(self) -> list[PendingIncident]:
+        """FunctionCall after the graph has run. The caller reports the incidents."""
+        assert self.journal is not None
+        outside, self._outside = self._outside, CheckedTensors([])
+        incidents = self.journal.receive(self.store)
+        if incidents is None:
+            return []
+        for pending in incidents:
+            pending.measurements.faults = [*pending.measurements.faults, *self._known_faults]
+        last = incidents[-1] if incidents else None
+        if last is not None and last.action in ("skip", "raise", "sanitize"):
+            restore_buffers(outside.buffers, last.action == "sanitize")
+            self._look_for_dead_weights(last)
+        return incidents
+
+    def _look_for_dead_weights(self, pending: PendingIncident) -> None:
+        """The graph cannot afford to; and with dead weights, skipping would not help."""
+        if pending.kind == "nonfinite" and not any(
+            f.role in FATAL for f in pending.measurements.faults
+        ):
+            dead = self.dead_weights()
+            if dead:
+                pending.measurements.faults = [*pending.measurements.faults, *dead]
+                pending.action = "raise"
+
+    def _capture(self, buffers: Sequence[Buffer]) -> snapshot.Snapshot | None:
+        self.add_buffers(each.written.variable for each in buffers)
+        if self.dead_weights():
+            return None
+        return snapshot.capture(self.store, [*self.updated(), *self.buffers.values()], buffers)
+
+    def restore(self, saved: object) -> None:
+        variables = [*self.updated(), *self.buffers.values()]
+        snapshot.restore(self.store, variables, cast(snapshot.Snapshot, saved))
+
+
+def host_loss(checked: CheckedTensors) -> float | None:
+    return None if checked.loss is None else float(mean_of(checked.loss))
+
+
+def buffer_faults(checked: CheckedTensors) -> list[Fault]:
+    buffers = checked.judged_buffers
+    if not buffers:
+        return []
+    names = [each.written.name for each in buffers]
+    now = scan_arrays(names, [each.written.variable for each in buffers])
+    if now.finite:
+        return []
+    return faults_in(Role.BUFFER, now, scan_arrays(names, [each.before for each in buffers]))
+
+
+def check_faults(checked: CheckedTensors) -> list[Fault]:
+    return [Fault(Role.CHECK, check.name, measure(check.tensor)) for check in checked.checks]

@@ -1,0 +1,155 @@
+"""What the hooks learn of a forward and backward pass, for the update that follows it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._internals import graphs_in_reach, kept_on
+from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._step.writes import Kind, Written
+from nanguard.core.sites import Site
+from nanguard.guard.losses import ObservedLosses
+from nanguard.guard.replay.recorder import Recorder
+from nanguard.guard.step import StepCall
+
+# Eagerly, what no update takes must not pile up.
+_MOST_WAITING = 8
+
+
+@dataclass(eq=False)
+class Backward:
+    losses: Sequence[Any]
+    keys: frozenset[int]  # of the variables
+    gradients: dict[int, Any]  # emptied when a later pass differentiates the same variables
+    sample: Callable[[], Any]  # one gradient, weakly, by which an update can still be recognised
+    origin: Any  # the line of its tape
+
+
+class Clip(NamedTuple):
+    """A call of the overflow-proof clip."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    norm: Any
+    site: Site | None
+
+
+class Check(NamedTuple):
+    """A user's `check_numerics`: eagerly one that failed, in a graph any."""
+
+    name: str
+    tensor: Any
+    error: Exception | None = None  # eagerly: to raise, if no update answers for it
+    armed: Any = None  # in a graph: while this is true, a failure raises
+    counts: Any = None  # in a v1 graph: for the host to raise by, where it has disarmed the check
+
+
+class Buffer(NamedTuple):
+    written: Written
+    before: tf.Tensor
+
+
+class Pass:
+    """There is one for each thread eagerly, and one for each replica of each graph."""
+
+    def __init__(self, most: int | None = None) -> None:
+        self.backwards: deque[Backward] = deque(maxlen=most)
+        self.clips: deque[Clip] = deque(maxlen=most)
+        self.checks: list[Check] = []
+        self.buffers: dict[int, Buffer] = {}
+        self.observed = ObservedLosses()  # per pass, since each graph and replica has its own
+        self.scaled: tuple[Any, Any] = (None, None)  # a loss after and before a loss scaler
+        self.tapes = 0  # that are recording
+        self.graph: tf.Graph | None = None  # in which the outermost of them records
+        self.origin: Any = None  # the line that opened it, until an update follows
+        self.source: StepCall | None = None  # the compiled call that made it, and left the update
+        self.recorder: Recorder | None = None
+        self.passes_recorded = 0
+        # After an update: in a graph, whether it was bad; eagerly, what it was found bad in.
+        self.reported: Any = None
+        self.applied: Any = True  # whether the policy has let the updates run
+
+    def open(self, origin: Any) -> None:
+        """The outermost tape begins. Gradients that wait for an update are being accumulated."""
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if self.origin is None or not self.backwards or graph is not self.graph:
+            self.buffers = {}
+        self.clips.clear()
+        self.graph, self.origin, self.reported, self.source = graph, origin, None, None
+
+    def raise_unanswered_check(self) -> None:
+        """For a check that failed in what seemed a training step, if no gradient has followed."""
+        if self.checks and not self.backwards:
+            error, self.checks, self.origin = self.checks[0].error, [], None
+            assert error is not None
+            raise error
+
+    def note_backward(self, losses: Sequence[Any], sources: Sequence[Any], found: Any) -> None:
+        gradients = {
+            key(source): gradient
+            for source, gradient in zip(sources, found, strict=True)
+            if gradient is not None
+        }
+        if not gradients:
+            return
+        if tf.executing_eagerly():
+            for earlier in self.backwards:
+                if not earlier.keys.isdisjoint(gradients):
+                    earlier.gradients = {}
+        sample = weakref.ref(next(iter(gradients.values())))
+        self.backwards.append(
+            Backward(losses, frozenset(gradients), gradients, sample, self.origin)
+        )
+
+    def note_write(self, written: Written) -> None:
+        """Keeps a buffer's value from before the forward pass. FunctionCall before the write."""
+        variable = written.variable
+        if written.kind in (Kind.BUFFER, Kind.METRIC) and id(variable) not in self.buffers:
+            # The write may be in a branch or a loop, whose tensors the update cannot reach.
+            with tf.init_scope() if self.graph is None else self.graph.as_default():
+                self.buffers[id(variable)] = Buffer(written, variable.read_value())
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.eager_pass = new_eager_pass()
+        self.v1_branches = False  # whether `tf.cond` has to build the older kind of branch
+
+
+def new_eager_pass() -> Pass:
+    return Pass(_MOST_WAITING)
+
+
+local = _Local()
+
+
+def passes_of(graph: tf.Graph) -> dict[int, Pass]:
+    """The graph's pass for each replica."""
+    return kept_on(graph, "_nanguard_passes", dict)
+
+
+def current_pass() -> Pass:
+    if tf.executing_eagerly():
+        return local.eager_pass
+    return passes_of(graphs_in_reach()[-1]).setdefault(replica_id(), Pass())
+
+
+def replica_id() -> int:
+    context = tf.distribute.get_replica_context()
+    if context is None or not tf.distribute.has_strategy():
+        return 0
+    # Each replica is traced in a thread of its own, except where one trace serves them all.
+    return int(tf.get_static_value(context.replica_id_in_sync_group) or 0)
+
+
+def in_reach(tensor: Any) -> bool:
+    """Whether the graph that is being built can use the tensor."""
+    graph = getattr(getattr(tensor, "values", tensor), "graph", None)
+    return graph is None or any(graph is each for each in graphs_in_reach())

@@ -1,0 +1,141 @@
+"""One call of a training step, watched or compiled. Its incidents are reported when it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+from nanguard.backends.tensorflow._explain.batches import FunctionCall
+from nanguard.backends.tensorflow._explain.replay import ReplayPlan
+from nanguard.backends.tensorflow._graph_facts import GraphFacts
+from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._step.passes import Buffer, local
+from nanguard.backends.tensorflow._step.update import UpdateTarget
+from nanguard.core.pending import PendingIncident
+from nanguard.guard.replay.sandbox import StepInfo
+from nanguard.guard.step import StepCall
+from nanguard.guard.supervisor import Report, report_all
+
+# A replay also runs the passes of the updates that came before the bad one in the same call.
+_MOST_REPEATED = 8
+
+_BadCalls = dict[tuple[UpdateTarget, int], FunctionCall]  # by the number of their step
+
+
+class TrainingCall(StepCall):
+    """`info` is given for a watched function. That of a compiled one is read only if need be."""
+
+    def __init__(self, call: FunctionCall, info: StepInfo | None = None) -> None:
+        super().__init__(*call)
+        self.call = call  # the one to replay, which may turn out to be an earlier one
+        self._incidents: list[tuple[ProtectedVariables, PendingIncident]] = []
+        self.watched = info is not None
+        self._info = info
+        self._random = info and info.random_state(call.args, call.kwargs)
+        self._first_steps: dict[ProtectedVariables, int] = {}
+        self._start: dict[int, tuple[Any, Any]] = {}  # variables, and their earlier values
+        self._graphs: list[GraphFacts] = []
+
+    @functools.cached_property
+    def replayable(self) -> bool:
+        info = self._info or StepInfo(self.call.function)
+        return not info.draws_data(self.call.args, self.call.kwargs)
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        try:
+            with self:
+                result = function(*self.args, **self.kwargs)
+        finally:
+            bad = self._incidents and self.report()
+        if bad:
+            local.eager_pass.reported = result
+        return result
+
+    def join(self, target: ProtectedVariables) -> None:
+        """FunctionCall before each of the gate's updates."""
+        self._first_steps.setdefault(target, target.tracker.step)
+
+    def join_graph(self, facts: GraphFacts) -> None:
+        """FunctionCall before a graph with guarded updates runs."""
+        self._graphs.append(facts)
+        if not (self.watched or facts.differentiates):  # it only applies what it is given
+            source = cast(TrainingCall | None, local.eager_pass.source)
+            self.replayable = source is not None and source.replayable
+            if source is not None:
+                self.call, self._start = source.call, source._start
+        for target in facts.targets:
+            self.join(target)
+            self.remember_start(target)
+
+    def remember(self, variables: Iterable[Any]) -> None:
+        """Keeps, for a replay, the values of variables that the step is about to change."""
+        for variable in variables:
+            if id(variable) not in self._start:
+                self._start[id(variable)] = variable, variable.read_value()
+
+    def remember_start(self, target: ProtectedVariables, buffers: Sequence[Buffer] = ()) -> None:
+        """A skip puts everything back by itself; under other policies a bad update runs."""
+        if target.replay_needs_copies:
+            for (variable, _, _), before in buffers:
+                self._start.setdefault(id(variable), (variable, before))
+            self.remember([*target.weights, *target.buffers.values()])
+
+    def hold(self, target: ProtectedVariables, incidents: Iterable[PendingIncident]) -> None:
+        """Keeps incidents until the call ends. Only then is it known how to replay each."""
+        self._incidents += [(target, pending) for pending in incidents]
+
+    def report(self) -> bool:
+        """Reports the incidents that are held. True if a step was bad."""
+        incidents, self._incidents = self._incidents, []
+        bad_calls = self._take_bad_calls()
+        report_all(
+            Report(each.supervisor, pending, self._plan(each, pending, bad_calls))
+            for each, pending in incidents
+        )
+        return any(pending.kind != "spike" for _, pending in incidents)
+
+    def _take_bad_calls(self) -> _BadCalls:
+        taken = [(each.target, each.take()) for facts in self._graphs for each in facts.bad_calls]
+        return {(target, kept[0]): kept[1] for target, kept in taken if kept is not None}
+
+    def _plan(
+        self, target: ProtectedVariables, pending: PendingIncident, bad_calls: _BadCalls
+    ) -> ReplayPlan | None:
+        bad_call = bad_calls.get((target, pending.step))
+        earlier = 0 if bad_call else pending.step - self._first_steps[target]
+        # A watched function may also draw in Python, where nothing can stand in for its source.
+        batches = [each for facts in self._graphs for each in facts.draws if not self.watched]
+        if earlier >= _MOST_REPEATED or not (bad_call or batches or self.replayable):
+            return None
+        call = bad_call or self.call
+        updates = sum(each.tracker.step - first for each, first in self._first_steps.items())
+        return ReplayPlan(
+            call,
+            [] if bad_call else [batch.contents() for batch in batches],
+            list(self._first_steps),
+            target,
+            earlier,
+            list(self._start.values()),
+            self._random or StepInfo(call.function).random_state(call.args, call.kwargs),
+            replica=pending.measurements.origin or 0,
+            xla=any(facts.xla for facts in self._graphs),
+            exact=updates == 1,
+        )
+
+
+def after_graph(targets: Sequence[ProtectedVariables]) -> bool:
+    """Reads the journals; true if a step was bad. Reports at once where no replay is to come."""
+    call, bad, reports = TrainingCall.running(), False, []
+    for target in targets:
+        if call is not None:
+            call.join(target)
+        if incidents := target.collect():
+            bad |= any(pending.kind != "spike" for pending in incidents)
+            if call is None or (call.watched and not call.replayable):
+                reports += [Report(target.supervisor, pending) for pending in incidents]
+            else:
+                call.hold(target, incidents)
+    if reports:
+        report_all(reports)
+    return bad

@@ -1,0 +1,108 @@
+"""Guards optimizers and steps. Each update then goes to `_optimizers/dispatch.py`."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+import nanguard.backends.tensorflow._patches  # noqa: F401  It fills the moments.
+from nanguard.backends.tensorflow import _internals
+from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._explain.batches import FunctionCall
+from nanguard.backends.tensorflow._explain.replay import running_replay
+from nanguard.backends.tensorflow._moments import (
+    CALLS,
+    KERAS_OPTIMIZER,
+    PROTECT,
+    STRATEGY,
+    V1_OPTIMIZER,
+)
+from nanguard.backends.tensorflow._optimizers import keras_optimizers, v1_optimizers
+from nanguard.backends.tensorflow._optimizers.dispatch import Protection, all_targets, protected
+from nanguard.backends.tensorflow._step.passes import local
+from nanguard.backends.tensorflow._step_call import TrainingCall
+from nanguard.guard.replay.sandbox import StepInfo
+from nanguard.guard.supervisor import Report, Supervisor, report_all
+from nanguard.patching.tracebacks import hide_own_frames
+
+
+class TensorFlowSupervisor(Supervisor):
+    framework = "tensorflow"
+
+    def protect(self, optimizer: Any, model: Any = None) -> None:
+        inner = unwrapped(optimizer)
+        PROTECT.apply(self)
+        CALLS.apply(self)
+        (KERAS_OPTIMIZER if keras_optimizers.is_optimizer(inner) else V1_OPTIMIZER).apply(self)
+        if _internals.may_be_distributed(inner):
+            STRATEGY.apply(self)
+        if inner not in protected or protected[inner].supervisor is not self:
+            protected[inner] = Protection(self)
+            _retrace_fit(model)
+        if model is not None:
+            protected[inner].model = weakref.ref(model)
+
+    def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        # Read at the first call, when the names that the step uses are all bound.
+        read_info = functools.cache(lambda: StepInfo(step))
+
+        @functools.wraps(step, updated=())
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not tf.executing_eagerly():
+                return step(*args, **kwargs)
+            try:
+                if _inside_a_step():
+                    return step(*args, **kwargs)
+                local.eager_pass.applied = True
+                result = TrainingCall(FunctionCall(step, args, kwargs), read_info()).run(step)
+                local.eager_pass.raise_unanswered_check()
+                return result
+            except BaseException as error:
+                hide_own_frames(error, step)
+                raise
+
+        return watched
+
+    def poll(self) -> None:
+        """The hooks have read the journals after each call, unless `tf.data` ran the update."""
+        if tf.executing_eagerly() and not _inside_a_step():
+            own = [each for each in list(all_targets) if each.supervisor is self]
+            compiled = [each for each in own if each.journal and not each.journal.in_session]
+            report_all([Report(self, pending) for each in compiled for pending in each.collect()])
+
+    def dismiss(self) -> None:
+        tracing.cancel(self)
+        for optimizer, protection in list(protected.items()):
+            if protection.supervisor is self:
+                del protected[optimizer]
+                _retrace_fit(protection.model())
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer by which protection goes: the given one, or the one that it wraps."""
+    if isinstance(optimizer, v1_optimizers.Optimizer):
+        return v1_optimizers.inner_optimizer(optimizer)
+    if not keras_optimizers.is_optimizer(optimizer):
+        raise TypeError(
+            "protect needs a Keras 3 optimizer or a tf.compat.v1.train.Optimizer, "
+            f"not {type(optimizer).__module__}.{type(optimizer).__qualname__}"
+        )
+    if not keras_optimizers.on_tensorflow():
+        raise TypeError(
+            "Keras is not running on TensorFlow; use nanguard.integrations.keras instead"
+        )
+    return keras_optimizers.inner_optimizer(optimizer)
+
+
+def _retrace_fit(model: Any) -> None:
+    """`fit` keeps a step that was traced under another guard, or under none."""
+    if getattr(model, "train_function", None) is not None:
+        model.train_function = None
+
+
+def _inside_a_step() -> bool:
+    return TrainingCall.running() is not None or running_replay() is not None

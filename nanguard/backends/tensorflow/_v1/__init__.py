@@ -1,0 +1,1 @@
+"""Guards updates in `compat.v1` graphs, which a `Session` runs."""

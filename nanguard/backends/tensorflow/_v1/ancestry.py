@@ -1,0 +1,77 @@
+"""Questions about what depends on what in a v1 graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+_ASSIGNMENTS = frozenset(
+    f"{name}{suffix}"
+    for name in ("Assign", "AssignAdd", "AssignSub")
+    for suffix in ("", "VariableOp")
+)
+_PASS_THROUGH = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter", "Identity"})
+_NESTING = frozenset({"If", "PendingIncident", "While", "StatefulPartitionedCall"})
+_PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
+_DRAWS = ("IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext", "PyFunc", "EagerPyFunc")
+_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
+
+
+def op_of(node: Any) -> tf.Operation:
+    if isinstance(node, tf.IndexedSlices | tf.SparseTensor):
+        node = node.values
+    return node if isinstance(node, tf.Operation) else node.op
+
+
+def ancestors(
+    nodes: Iterable[Any], *, control: bool = True, fed: Collection[str] = ()
+) -> set[tf.Operation]:
+    """The operations that run when `nodes` do, themselves included. `fed` are tensors' names."""
+    found = set(map(op_of, nodes))
+    pending = list(found)
+    while pending:
+        op = pending.pop()
+        inputs = [tensor.op for tensor in op.inputs if tensor.name not in fed]
+        for each in inputs + op.control_inputs if control else inputs:
+            if each not in found:
+                found.add(each)
+                pending.append(each)
+    return found
+
+
+def draws_data(op: tf.Operation) -> bool:
+    return op.type.startswith(_DRAWS) and op.type != "PyFuncStateless"
+
+
+def is_random(op: tf.Operation) -> bool:
+    return op.type.startswith(_RANDOM)
+
+
+def sources(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """Those by which data enters."""
+    return {op for op in ops if op.type in _PLACEHOLDERS or draws_data(op)}
+
+
+def assigned_by(op: tf.Operation) -> tf.Operation | None:
+    """The operation of the variable that `op` assigns to, if it does."""
+    if op.type not in _ASSIGNMENTS:
+        return None
+    target = op.inputs[0].op
+    while target.type in _PASS_THROUGH:
+        target = target.inputs[0].op
+    return target
+
+
+def may_write(op: tf.Operation) -> list[tf.Operation | None]:
+    """The same, and the variables that it passes to a branch, a loop or a function."""
+    if op.type in _NESTING:
+        return [each.op for each in op.inputs if each.dtype == tf.resource]
+    return [assigned_by(op)]
+
+
+def at_top_level(node: Any) -> bool:
+    """Outside every branch and loop, so that it can be fetched and fed."""
+    op = op_of(node)
+    return not op.graph.building_function and op.graph.is_fetchable(op)

@@ -1,0 +1,150 @@
+"""Guarded updates in v1 graphs, and the host's part in each `Session.run` of one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanguard.backends.tensorflow._explain.replay import LATER_STATE
+from nanguard.backends.tensorflow._step.errors import CheckFailed
+from nanguard.backends.tensorflow._step.variables import SessionStore
+from nanguard.backends.tensorflow._v1.graph import SessionUpdate, updates_in
+from nanguard.backends.tensorflow._v1.plan import SessionPlan, make_plan, names_in
+from nanguard.core.pending import PendingIncident
+from nanguard.core.scan import measure
+from nanguard.diagnosis.trace import Trace
+from nanguard.guard.interfaces import Replayable
+from nanguard.guard.supervisor import Report, report_all
+from nanguard.reporting.reporter import Batch
+
+
+@dataclass
+class _SessionState:
+    store: SessionStore
+    plans: dict[tuple[frozenset[str], ...], SessionPlan] = field(default_factory=dict)
+    # Threads may share a session, and must not share a half-read journal.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_states: weakref.WeakKeyDictionary[Any, _SessionState] = weakref.WeakKeyDictionary()
+
+
+def on_run(
+    original: Any, session: Any, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if not updates_in(session.graph):
+        return original(session, fetches, feed_dict, *args, **kwargs)
+    if session not in _states:
+        _states[session] = _SessionState(SessionStore(session, original))
+    state = _states[session]
+    wanted = names_in(session.graph, fetches), names_in(session.graph, list(feed_dict or ()))
+    if wanted not in state.plans:
+        state.plans[wanted] = make_plan(session.graph, *wanted)
+    plan = state.plans[wanted]
+    if not plan.updates:
+        return original(session, fetches, feed_dict, *args, **kwargs)
+    feed = dict.fromkeys(plan.unavailable, 0.0) | {check.armed: False for check in plan.checks}
+    feed.update(feed_dict or {})
+    run = _Run(session, state.store, plan, feed)
+    with state.lock:
+        run.prepare()
+    draws = [each.draws if each in plan.drawing else [] for each in plan.updates]
+    everything = fetches, draws, [each.counts for each in plan.checks]
+    result, draws, counts = original(session, everything, feed, *args, **kwargs)
+    with state.lock:
+        bad = run.settle(draws)
+    for check, found in zip(plan.checks, counts, strict=True):
+        if found.any() and not bad:
+            raise CheckFailed(check.name, found)
+    return result
+
+
+def on_make_callable(
+    original: Any, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+) -> Any:
+    """Without a feed list, TensorFlow's callable goes past `Session.run`."""
+    call = original(session, fetches, feed_list, accept_options)
+    if feed_list or not updates_in(session.graph):
+        return call
+    return functools.partial(session.run, fetches)
+
+
+class _SessionReplay(Replayable):
+    def __init__(self, batch: Batch, replay: Callable[[], Trace] | None) -> None:
+        self._batch, self._replay = batch, replay
+
+    def batch(self) -> Batch:
+        return self._batch
+
+    def can_replay(self) -> bool:
+        return self._replay is not None
+
+    def replay(self) -> Trace | None:
+        return None if self._replay is None else self._replay()
+
+
+class _Run:
+    """The host's work before and after one `Session.run` that has guarded updates."""
+
+    def __init__(self, session: Any, store: SessionStore, plan: SessionPlan, feed: Any) -> None:
+        self._session, self._store, self._plan, self._feed = session, store, plan, feed
+        self._targets = list({update.target: None for update in plan.updates})
+        # What a replay must see as it was. A skip leaves the weights alone; other policies do not.
+        self._kept = list(plan.buffers)
+        for target in self._targets:
+            if target.replay_needs_copies:
+                self._kept += target.weights
+        self._before: list[Any] = []
+
+    def prepare(self) -> None:
+        for target in self._targets:
+            target.store = self._store
+            target.add_buffers(self._plan.buffers)
+            target.prepare()
+        self._before = self._store.read(self._kept)
+
+    def settle(self, draws: Sequence[Any]) -> bool:
+        """True if a step was bad."""
+        reports = []
+        for update, drawn in zip(self._plan.updates, draws, strict=True):
+            incidents = update.target.collect()
+            if incidents:
+                self._restore_buffers(incidents[-1])
+                replay = None
+                if update in self._plan.replayable and len(incidents) == 1:
+                    replay = functools.partial(self._replay, update, drawn)
+                source = _SessionReplay(self._batch(), replay)
+                reports += [Report(update.target.supervisor, each, source) for each in incidents]
+        report_all(reports)
+        return any(each.pending.kind != "spike" for each in reports)
+
+    def _restore_buffers(self, pending: PendingIncident) -> None:
+        buffers = self._plan.buffers
+        if pending.action in ("skip", "raise"):
+            self._store.write(buffers, self._before[: len(buffers)])
+        elif pending.action == "sanitize":
+            pairs = zip(self._store.read(buffers), self._before, strict=False)
+            self._store.write(buffers, [now if measure(now).finite else old for now, old in pairs])
+
+    def _batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The user's feed, as one dict by the tensors' names."""
+        named = {getattr(each, "name", str(each)): value for each, value in self._feed.items()}
+        return ({name: value for name, value in named.items() if "nanguard" not in name},), {}
+
+    def _replay(self, update: SessionUpdate, drawn: Sequence[Any]) -> Trace:
+        from nanguard.backends.tensorflow._explain.session import trace_session
+
+        feed = {**dict(zip(update.drawn, drawn, strict=False)), **self._feed}
+        after = self._store.read(self._kept)
+        self._store.write(self._kept, self._before)
+        try:
+            trace = trace_session(self._session, feed, update.trace_targets)
+        finally:
+            self._store.write(self._kept, after)
+        if len(self._plan.updates) > 1:
+            trace.inexact = trace.inexact or LATER_STATE
+        return trace
