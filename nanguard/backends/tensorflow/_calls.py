@@ -20,8 +20,9 @@ from nanguard.backends.tensorflow._explain.replay import as_traced, running_repl
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, facts_of, note
 from nanguard.backends.tensorflow._listeners import announce
 from nanguard.backends.tensorflow._optimizers.dispatch import protected
-from nanguard.backends.tensorflow._step.passes import Backward, Pass, current_pass, local, passes_of
+from nanguard.backends.tensorflow._step.passes import Backward, Pass, passes_of
 from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
+from nanguard.backends.tensorflow._thread import current_pass, local
 from nanguard.guard.replay.sandbox import ReplayEnd
 from nanguard.guard.step import thread
 from nanguard.patching.patches import shadowed

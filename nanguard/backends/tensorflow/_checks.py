@@ -17,14 +17,9 @@ from nanguard.backends.tensorflow._moments import CALLS
 from nanguard.backends.tensorflow._optimizers import dispatch
 from nanguard.backends.tensorflow._step import reductions
 from nanguard.backends.tensorflow._step.errors import KINDS, CheckFailed
-from nanguard.backends.tensorflow._step.passes import (
-    Check,
-    current_pass,
-    in_reach,
-    local,
-    passes_of,
-)
+from nanguard.backends.tensorflow._step.passes import Check, in_reach, passes_of
 from nanguard.backends.tensorflow._step_call import TrainingCall
+from nanguard.backends.tensorflow._thread import current_pass, local
 from nanguard.backends.tensorflow._v1 import ancestry
 from nanguard.core.scan import measure
 from nanguard.reporting.console import say

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow._internals import user_site
 from nanguard.backends.tensorflow._step import reductions
-from nanguard.backends.tensorflow._step.passes import Clip, current_pass
+from nanguard.backends.tensorflow._step.passes import Clip
+from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.core.rules import check_max_norm
 
 # Taken now, because `install` replaces it with a hook that calls this module.

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain.batches import BatchVariables, FirstBadCall, FunctionCall
 from nanguard.backends.tensorflow._internals import enclosing_functions, graphs_in_reach, kept_on
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.writes import Written
 
 _ATTRIBUTE = "_nanguard_facts"

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._step.passes import current_pass
 from nanguard.backends.tensorflow._supervisor import TensorFlowSupervisor
+from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.guard.base import BaseGuard, require_function
 
 Optimizer = TypeVar("Optimizer")
@@ -23,7 +23,7 @@ class Guard(BaseGuard[TensorFlowSupervisor]):
     def protect(self, optimizer: Optimizer, model: Any = None) -> Optimizer:
         """Guards every update of a Keras 3 or `compat.v1` optimizer, and returns the optimizer.
 
-        FunctionCall it before the training step is traced or built. Buffers are found as the forward pass
+        Call it before the training step is traced or built. Buffers are found as the forward pass
         writes them; with `model`, a rollback also restores those that are written elsewhere.
         """
         if not (model is None or hasattr(model, "variables")):

@@ -10,10 +10,10 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
-from nanguard.backends.tensorflow._step.passes import current_pass, local
 from nanguard.backends.tensorflow._step.variables import components
 from nanguard.backends.tensorflow._step.writes import Kind, Written, describe
 from nanguard.backends.tensorflow._step_call import TrainingCall
+from nanguard.backends.tensorflow._thread import current_pass, local
 from nanguard.core.sites import is_own_file
 
 

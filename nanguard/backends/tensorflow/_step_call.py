@@ -9,9 +9,10 @@ from typing import Any, cast
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
 from nanguard.backends.tensorflow._explain.replay import ReplayPlan
 from nanguard.backends.tensorflow._graph_facts import GraphFacts
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
-from nanguard.backends.tensorflow._step.passes import Buffer, local
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
+from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.update import UpdateTarget
+from nanguard.backends.tensorflow._thread import local
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.step import StepCall
@@ -53,11 +54,11 @@ class TrainingCall(StepCall):
         return result
 
     def join(self, target: ProtectedVariables) -> None:
-        """FunctionCall before each of the gate's updates."""
+        """Call before each of the gate's updates."""
         self._first_steps.setdefault(target, target.tracker.step)
 
     def join_graph(self, facts: GraphFacts) -> None:
-        """FunctionCall before a graph with guarded updates runs."""
+        """Call before a graph with guarded updates runs."""
         self._graphs.append(facts)
         if not (self.watched or facts.differentiates):  # it only applies what it is given
             source = cast(TrainingCall | None, local.eager_pass.source)

@@ -23,8 +23,8 @@ from nanguard.backends.tensorflow._moments import (
 )
 from nanguard.backends.tensorflow._optimizers import keras_optimizers, v1_optimizers
 from nanguard.backends.tensorflow._optimizers.dispatch import Protection, all_targets, protected
-from nanguard.backends.tensorflow._step.passes import local
 from nanguard.backends.tensorflow._step_call import TrainingCall
+from nanguard.backends.tensorflow._thread import local
 from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.supervisor import Report, Supervisor, report_all
 from nanguard.patching.tracebacks import hide_own_frames

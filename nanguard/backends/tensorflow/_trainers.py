@@ -7,8 +7,9 @@ from typing import Any
 from nanguard.backends.tensorflow._auto import install_for_keras
 from nanguard.backends.tensorflow._guard import Guard
 from nanguard.backends.tensorflow._optimizers import dispatch
-from nanguard.backends.tensorflow._step.passes import current_pass, in_reach
+from nanguard.backends.tensorflow._step.passes import in_reach
 from nanguard.backends.tensorflow._supervisor import unwrapped
+from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.guard.base import guard_around
 
 __all__ = ["guard_of", "install_for_keras", "take_applied"]

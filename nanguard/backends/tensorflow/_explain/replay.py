@@ -15,9 +15,10 @@ from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
 from nanguard.backends.tensorflow._moments import KERAS_OPTIMIZER, REPLAY, STRATEGY, V1_OPTIMIZER
-from nanguard.backends.tensorflow._step.passes import local, new_eager_pass
+from nanguard.backends.tensorflow._step.passes import new_eager_pass
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, UpdateTarget
 from nanguard.backends.tensorflow._step.variables import is_inexact
+from nanguard.backends.tensorflow._thread import local
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._step.passes import Buffer, Pass, local
+from nanguard.backends.tensorflow._step.passes import Buffer, Pass
 from nanguard.backends.tensorflow._step.update import Update, UpdateTarget
+from nanguard.backends.tensorflow._thread import local
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace
@@ -77,7 +78,7 @@ def asked_for(step: int) -> bool:
 
 
 def plan(target: UpdateTarget) -> None:
-    """FunctionCall after an update."""
+    """Call after an update."""
     tracker = target.tracker
     if asked_for(tracker.step) or (
         tracker.bad_steps and target.supervisor.wants_trace(tracker.step)
@@ -88,7 +89,7 @@ def plan(target: UpdateTarget) -> None:
 
 
 def begin(found: Pass) -> None:
-    """FunctionCall before the outermost tape opens."""
+    """Call before the outermost tape opens."""
     accumulating = found.origin is not None and bool(found.backwards)
     if found.recorder is not None and accumulating and found.passes_recorded < _PASSES:
         found.passes_recorded += 1

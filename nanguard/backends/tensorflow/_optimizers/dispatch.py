@@ -17,11 +17,12 @@ from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
 from nanguard.backends.tensorflow._protect import graph_gate
 from nanguard.backends.tensorflow._protect.gate import EagerGate
 from nanguard.backends.tensorflow._protect.graph_gate import Outcome
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
-from nanguard.backends.tensorflow._step.passes import Pass, current_pass, in_reach
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
+from nanguard.backends.tensorflow._step.passes import Pass, in_reach
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, take_checked
 from nanguard.backends.tensorflow._step.variables import key
 from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
+from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
 
@@ -50,14 +51,15 @@ class Protection:
         return _caller() in self._threads
 
     def add_target(
-        self, name: Hashable, weights: Sequence[Any], state: Sequence[Any]
+        self, label: Hashable, optimizer: Any, weights: Sequence[Any], state: Sequence[Any]
     ) -> ProtectedVariables:
         own, model = set(map(key, weights)), self.model()
         everything = getattr(model, "weights", None) or getattr(model, "variables", ())
         rest = [each for each in everything if key(each) not in own and not each.trainable]
-        self.targets[name] = ProtectedVariables(self.supervisor, weights, state, rest)
-        all_targets.add(self.targets[name])
-        return self.targets[name]
+        target = ProtectedVariables(self.supervisor, weights, state, rest, type(optimizer).__name__)
+        self.targets[label] = target
+        all_targets.add(target)
+        return target
 
 
 def _caller() -> int:

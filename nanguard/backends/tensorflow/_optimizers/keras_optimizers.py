@@ -12,8 +12,7 @@ from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._optimizers import dispatch
 from nanguard.backends.tensorflow._optimizers.dispatch import Protection
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
-from nanguard.backends.tensorflow._step.passes import current_pass
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.update import (
     Gradients,
     Update,
@@ -21,6 +20,7 @@ from nanguard.backends.tensorflow._step.update import (
     needs_verifying,
 )
 from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._thread import current_pass
 
 
 def is_optimizer(candidate: Any) -> bool:
@@ -92,7 +92,8 @@ def _target_for(
     if id(optimizer) not in protection.targets:
         rate = inner_optimizer(optimizer).learning_rate  # a scheduler's to set, and no rollback's
         state = [each for each in optimizer.variables if each is not rate]
-        protection.add_target(id(optimizer), _internals.built_on(optimizer), state)
+        weights = _internals.built_on(optimizer)
+        protection.add_target(id(optimizer), inner_optimizer(optimizer), weights, state)
     return protection.targets[id(optimizer)]
 
 

@@ -12,7 +12,7 @@ from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._optimizers import dispatch
 from nanguard.backends.tensorflow._optimizers.dispatch import Protection
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.update import (
     Gradients,
     Update,
@@ -81,7 +81,9 @@ def _target_for(
         slots = optimizer.get_slot_names()
         state = [optimizer.get_slot(each, slot) for each in weights for slot in slots]
         state += [*_internals.non_slot_variables(optimizer), step]
-        protection.add_target(name, weights, [each for each in state if each is not None])
+        protection.add_target(
+            name, optimizer, weights, [each for each in state if each is not None]
+        )
     return protection.targets[name]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._protect.measure import RATE_NAME, limit_for
-from nanguard.backends.tensorflow._protect.protected import (
+from nanguard.backends.tensorflow._protect.optimizer import (
     ProtectedVariables,
     buffer_faults,
     check_faults,

@@ -20,7 +20,7 @@ from nanguard.backends.tensorflow._protect.measure import (
     measure_step,
     watched_tensors,
 )
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._protect.repair import poison, repair, restore_buffers
 from nanguard.backends.tensorflow._step import reductions
 from nanguard.backends.tensorflow._step.passes import replica_id

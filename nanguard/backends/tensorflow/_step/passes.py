@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -109,7 +108,7 @@ class Pass:
         )
 
     def note_write(self, written: Written) -> None:
-        """Keeps a buffer's value from before the forward pass. FunctionCall before the write."""
+        """Keeps a buffer's value from before the forward pass. Call before the write."""
         variable = written.variable
         if written.kind in (Kind.BUFFER, Kind.METRIC) and id(variable) not in self.buffers:
             # The write may be in a branch or a loop, whose tensors the update cannot reach.
@@ -117,28 +116,13 @@ class Pass:
                 self.buffers[id(variable)] = Buffer(written, variable.read_value())
 
 
-class _Local(threading.local):
-    def __init__(self) -> None:
-        self.eager_pass = new_eager_pass()
-        self.v1_branches = False  # whether `tf.cond` has to build the older kind of branch
-
-
 def new_eager_pass() -> Pass:
     return Pass(_MOST_WAITING)
-
-
-local = _Local()
 
 
 def passes_of(graph: tf.Graph) -> dict[int, Pass]:
     """The graph's pass for each replica."""
     return kept_on(graph, "_nanguard_passes", dict)
-
-
-def current_pass() -> Pass:
-    if tf.executing_eagerly():
-        return local.eager_pass
-    return passes_of(graphs_in_reach()[-1]).setdefault(replica_id(), Pass())
 
 
 def replica_id() -> int:

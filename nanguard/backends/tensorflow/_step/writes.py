@@ -31,7 +31,7 @@ _known: dict[int, tuple[str, Kind]] = {}
 
 
 def describe(variable: tf.Variable, named_as: Any) -> Written | None:
-    """FunctionCall from inside a write. None while a layer is being built: that is no part of a step."""
+    """Call from inside a write. None while a layer is being built: that is no part of a step."""
     if id(variable) not in _known:
         kind = _kind_by_writer(variable, sys._getframe())
         if kind is None:

@@ -12,11 +12,12 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._moments import V1_BRANCHES
 from nanguard.backends.tensorflow._optimizers import dispatch
-from nanguard.backends.tensorflow._protect.protected import ProtectedVariables
-from nanguard.backends.tensorflow._step.passes import Check, Pass, current_pass, local
+from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
+from nanguard.backends.tensorflow._step.passes import Check, Pass
 from nanguard.backends.tensorflow._step.reductions import values_of
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, mean_of, take_checked
 from nanguard.backends.tensorflow._step.variables import is_inexact
+from nanguard.backends.tensorflow._thread import current_pass, local
 from nanguard.backends.tensorflow._v1 import ancestry
 from nanguard.core.measurements import Role
 from nanguard.guard.losses import ObservedLosses

@@ -12,7 +12,7 @@ from nanguard.backends.tensorflow._internals import native
 from nanguard.backends.tensorflow._protect import snapshot
 from nanguard.backends.tensorflow._protect.journal import GraphJournal, HostFlags
 from nanguard.backends.tensorflow._protect.repair import restore_buffers
-from nanguard.backends.tensorflow._step.passes import Buffer, local
+from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.update import CheckedTensors, mean_of, take_outside
 from nanguard.backends.tensorflow._step.variables import (
     EAGER,
@@ -22,6 +22,7 @@ from nanguard.backends.tensorflow._step.variables import (
     key,
     names_of,
 )
+from nanguard.backends.tensorflow._thread import local
 from nanguard.core.measurements import FATAL, Fault, Role, WeightBaseline, faults_in
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import measure, scan_arrays
@@ -37,6 +38,7 @@ class ProtectedVariables:
         weights: the variables that the optimizer updates.
         state: the optimizer's own variables, but for its learning rate.
         rest: the model's other variables, if it is known.
+        name: the optimizer's class.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class ProtectedVariables:
         weights: Sequence[Any],
         state: Sequence[Any],
         rest: Sequence[Any],
+        name: str,
     ) -> None:
         self.supervisor = supervisor
         self.named_variables = [*weights, *rest]
@@ -54,7 +57,7 @@ class ProtectedVariables:
         self.buffers = {id(each): each for variable in rest for each in components(variable)}
         self.journal: GraphJournal | None = None
         self.store: Store = EAGER
-        self.tracker = supervisor.track(self)
+        self.tracker = supervisor.track(self, next(iter(self.weights), None), name)
         self._state = [native(each) for each in state]
         self._baseline = WeightBaseline()
         self._outside = CheckedTensors([])
@@ -85,7 +88,7 @@ class ProtectedVariables:
         return self._baseline.dead_weights(now)
 
     def prepare(self, buffers: Sequence[Buffer] = ()) -> None:
-        """FunctionCall before a graph that updates these runs, with any buffers already written."""
+        """Call before a graph that updates these runs, with any buffers already written."""
         assert self.journal is not None
         if self.store is EAGER:
             self._outside = take_outside(local.eager_pass, self.places)
@@ -102,7 +105,7 @@ class ProtectedVariables:
         self.journal.send(self.store, HostFlags(loss is not None, loss or 0.0, bool(faults), fatal))
 
     def collect(self) -> list[PendingIncident]:
-        """FunctionCall after the graph has run. The caller reports the incidents."""
+        """Call after the graph has run. The caller reports the incidents."""
         assert self.journal is not None
         outside, self._outside = self._outside, CheckedTensors([])
         incidents = self.journal.receive(self.store)
