@@ -29,9 +29,10 @@ class TrainerGuard:
         policy: Policy | None = None,
         out: str | os.PathLike[str] | None = None,
         on_incident: Callable[[Incident], object] | None = None,
+        automatic: bool = False,
     ) -> None:
         self.guard = self._own = Guard(policy, out=out, on_incident=on_incident)
-        self._defers_to_user_guard = False
+        self._automatic = False
         self._remove_callback: Callable[[], object] = lambda: None
         self._settings = policy, out, on_incident
         self._model: torch.nn.Module | None = None
@@ -39,10 +40,12 @@ class TrainerGuard:
         self._optimizers: list[torch.optim.Optimizer] = []  # inside the trainer's stand-ins
         self._buffers_at_start: dict[str, Stats] = {}
         self._resumed: dict[str, Any] | None = None
+        if automatic:
+            self.make_automatic(self._remove_callback)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A trainer is pickled to start its workers. The copy guards nothing until it trains."""
-        return TrainerGuard, self._settings, self.guard.state_dict()
+        return TrainerGuard, (*self._settings, self._automatic), self.guard.state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.guard.load_state_dict(state)
@@ -52,9 +55,10 @@ class TrainerGuard:
         return supervisor_of(self.guard)
 
     def make_automatic(self, remove_callback: Callable[[], object]) -> None:
-        """For a callback that `nanguard.install` has added. It gives way to a guard of the
-        script's own, and `nanguard.uninstall` takes it away again."""
-        self._defers_to_user_guard, self._remove_callback = True, remove_callback
+        """For a callback that `nanguard.install` has added. It is slow to stop a run, it gives way
+        to a guard of the script's own, and `nanguard.uninstall` takes it away again."""
+        self.guard = self._own = _trainers.automatic_guard()
+        self._automatic, self._remove_callback = True, remove_callback
         _trainers.dismiss_on_uninstall(self)
 
     def dismiss(self) -> None:
@@ -91,13 +95,13 @@ class TrainerGuard:
         return not names
 
     def _protect(self, optimizers: Sequence[Any], model: torch.nn.Module, scaler: Any) -> None:
-        scaler = scaler if isinstance(scaler, torch.amp.GradScaler) else None
+        scaler = scaler if isinstance(scaler, _trainers.GradScaler) else None
         protected = {}
         for optimizer in optimizers:
             if not optimizer.param_groups:  # Lightning's stand-in for no optimizer
                 continue
             inner = _trainers.inner_optimizer(optimizer)[0]
-            if self._defers_to_user_guard and (other := _trainers.scripts_guard(inner)):
+            if self._automatic and (other := _trainers.scripts_guard(inner)):
                 self.guard = other
             else:
                 self.guard.protect(optimizer, model, scaler)

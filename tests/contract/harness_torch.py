@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 import torch
 from harness import FEATURES, Probe, Run
 
 from nanguard.backends.torch import Guard, clip_by_global_norm
+from nanguard.backends.torch._internals.versions import GradScaler
 
 
 class Model(torch.nn.Module):
@@ -74,7 +76,9 @@ class LoopProbe(Probe):
             self.optimizer = torch.optim.SGD([self.w], lr=1.0)
         else:
             self.optimizer = torch.optim.Adam([self.w], lr=1.0, eps=adam_epsilon)
-        self.scaler = torch.amp.GradScaler("cpu", loss_scale or 1.0, enabled=bool(loss_scale))
+        if loss_scale and not hasattr(torch.amp, "GradScaler"):
+            pytest.skip("this release scales losses on CUDA only")
+        self.scaler = GradScaler("cpu", loss_scale) if loss_scale else GradScaler(enabled=False)
         guard.protect(self.optimizer)
 
     def step(self, gradient, observe=()):

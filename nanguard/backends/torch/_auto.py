@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from nanguard.backends.torch._moments import INSTALL, OPTIMIZER_CLASS
+from nanguard.backends.torch._internals import versions
+from nanguard.backends.torch._moments import INSTALL, OPTIMIZER_CLASS, probe_untested_release
 from nanguard.backends.torch._protect.models import models_of, register
 from nanguard.backends.torch._protect.optimizer import protected_of
 from nanguard.backends.torch._protect.step import wrap_step
@@ -18,6 +19,7 @@ from nanguard.guard.run import RunSettings
 
 
 def install(settings: RunSettings) -> None:
+    probe_untested_release()
     INSTALL.apply(settings)
     # In a notebook, models and optimizers may be there already.
     if any(map(_is_unguarded, _instances(torch.optim.Optimizer))):
@@ -32,7 +34,7 @@ def install(settings: RunSettings) -> None:
 
 def on_new_module(original: Callable[..., None], module: Any, /, *args: Any, **kwargs: Any) -> None:
     original(module, *args, **kwargs)
-    if not torch.compiler.is_compiling():
+    if not versions.is_compiling():
         register(module)
 
 
@@ -40,7 +42,7 @@ def on_new_optimizer(
     original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     original(optimizer, *args, **kwargs)
-    if not torch.compiler.is_compiling() and _is_unguarded(optimizer):
+    if not versions.is_compiling() and _is_unguarded(optimizer):
         _protect(optimizer)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect.parameters import inner_optimizer, unwrapped
 from nanguard.backends.torch._supervisor import TorchSupervisor
 from nanguard.guard.base import BaseGuard, require_function
@@ -38,7 +39,7 @@ class Guard(BaseGuard[TorchSupervisor]):
         A copy of the optimizer, by pickle or deepcopy, is not protected.
         """
         inner, wrappers = inner_optimizer(optimizer)
-        if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
+        if not (scaler is None or isinstance(scaler, versions.GradScaler)):
             raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         self._supervisor.protect(inner, wrappers, _as_models(model), scaler)
         return optimizer

@@ -1,5 +1,8 @@
 """When the patches of `_patches.py` are applied."""
 
+import functools
+
+from nanguard.backends.torch._releases import RELEASES
 from nanguard.patching.patches import Moment
 
 PROTECT = Moment("an optimizer is protected")
@@ -9,3 +12,10 @@ INSTALL = Moment("`nanguard.install` or `nanguard run` starts")
 OPTIMIZER_CLASS = Moment("`nanguard.install` or `nanguard run` meets a class of optimizer")
 TRACING = Moment("a step is traced")
 REPLAY = Moment("a step is replayed")
+
+
+@functools.cache
+def probe_untested_release() -> None:
+    """Raises an error if the patches that protection needs do not work on it."""
+    moments = PROTECT, *SCALER_METHODS.values(), INSTALL
+    RELEASES.probe(patch for moment in moments for patch in moment.patches)

@@ -15,7 +15,7 @@ import torch
 
 from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
 from nanguard.backends.torch._explain.tracing import on_engine_call
-from nanguard.backends.torch._internals import intercept
+from nanguard.backends.torch._internals import intercept, versions
 from nanguard.backends.torch._moments import (
     INSTALL,
     OPTIMIZER_CLASS,
@@ -31,20 +31,27 @@ from nanguard.guard.replay.sandbox import unless_replaying
 from nanguard.patching.patches import Patch, table
 
 
+def _model() -> torch.nn.Module:
+    """Probes may run inside a script, whose random state they must leave alone."""
+    return torch.nn.LayerNorm(1, device="cpu")
+
+
+@torch.inference_mode(False)
 def _train() -> None:
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
+    model = _model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    amp = torch.amp.GradScaler("cpu", init_scale=1.0)
-    amp.scale(model(torch.ones(1)).sum()).backward()
+    amp = versions.GradScaler(enabled=False)
+    amp.scale(model(torch.ones(1, device="cpu")).sum()).backward()
+    amp.unscale_(optimizer)
     amp.step(optimizer)
     amp.update()
     scheduler.step()
 
 
 def _copy() -> None:
-    model = torch.nn.Linear(1, 1)
-    copy.deepcopy([model, torch.optim.SGD(model.parameters())])
+    model = _model()
+    copy.deepcopy([model, torch.optim.SGD(model.parameters(), 0.1)])
 
 
 def _step_of_base_class() -> None:
@@ -70,7 +77,7 @@ PATCHES = table(
     ),
     # On the class, since a wrapper on a scaler would be pickled along with it.
     Patch(
-        "torch.amp:GradScaler.scale",
+        f"{versions.SCALER_MODULE}:GradScaler.scale",
         scaler.on_scale,
         SCALER_METHODS["scale"],
         "It shows the loss before it is scaled.",
@@ -78,7 +85,7 @@ PATCHES = table(
         intercept,
     ),
     Patch(
-        "torch.amp:GradScaler.step",
+        f"{versions.SCALER_MODULE}:GradScaler.step",
         scaler.on_step,
         SCALER_METHODS["step"],
         "After an overflow it skips the update without calling the optimizer.",
@@ -119,6 +126,7 @@ PATCHES = table(
         TRACING,
         "Both `backward` and `grad` end here, however the script has imported them.",
         _train,
+        optional=not versions.CAN_TRACE,
     ),
     *(
         Patch(
@@ -129,8 +137,8 @@ PATCHES = table(
             _train,
         )
         for target in (
-            "torch.amp:GradScaler.unscale_",
-            "torch.amp:GradScaler.update",
+            f"{versions.SCALER_MODULE}:GradScaler.unscale_",
+            f"{versions.SCALER_MODULE}:GradScaler.update",
             "torch.optim.lr_scheduler:LRScheduler.step",
         )
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import weakref
@@ -19,6 +20,7 @@ from nanguard.backends.torch._explain.step_call import (
     open_loss,
 )
 from nanguard.backends.torch._explain.update import UpdateReplay
+from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect import ranks
 from nanguard.backends.torch._protect.backward import scalar
 from nanguard.backends.torch._protect.buffers import remove_unused_hook, take_up_edits
@@ -47,6 +49,9 @@ class TorchSupervisor(Supervisor):
     distributed = staticmethod(ranks.in_process_group)
 
     def set_up(self) -> None:
+        _moments.probe_untested_release()
+        if not versions.CAN_TRACE:
+            self.policy = dataclasses.replace(self.policy, replay=False)
         self.dependents: weakref.WeakSet[Dismissible] = weakref.WeakSet()  # are dismissed with it
         self.offered = LastStepFunction()
         self._protected: weakref.WeakSet[ProtectedOptimizer] = weakref.WeakSet()
@@ -60,7 +65,7 @@ class TorchSupervisor(Supervisor):
     ) -> None:
         """Adopts the optimizer, and wraps its `step`. `wrappers` are trainers' stand-ins for it."""
         self.adopt(optimizer, models)
-        if scaler is not None and type(scaler) is not torch.amp.GradScaler:
+        if scaler is not None and type(scaler) is not versions.GradScaler:
             for name in _moments.SCALER_METHODS.keys() & vars(type(scaler)):
                 _moments.SCALER_METHODS[name].apply(self, owner=type(scaler))
         if wrap_step(optimizer):
@@ -136,6 +141,15 @@ class TorchSupervisor(Supervisor):
                 loss = scalar(loss if loss.is_floating_point() else loss.float())
         if not replaying():
             self.observed.add(loss)
+
+    def wants_trace(self, step: int) -> bool:
+        return super().wants_trace(step) and versions.CAN_TRACE
+
+    def trace_hint(self, pending: PendingIncident) -> str:
+        if versions.CAN_TRACE:
+            return super().trace_hint(pending)
+        self.say_once("cannot trace", versions.CANNOT_TRACE)
+        return ""
 
     def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
         with explain.paused():

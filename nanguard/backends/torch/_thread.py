@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.utils.module_tracker import ModuleTracker
 
+from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays.deferred import Pending
 from nanguard.core.stats import ScanResult
 from nanguard.guard.replay.recorder import Recorder
 from nanguard.guard.step import StepCall
 
-# Reentrant checkpointing starts backward passes within the real one.
-inside_backward: Callable[[], bool] = functools.partial(getattr, ModuleTracker(), "is_bw")
+inside_backward = _internals.inside_backward
 
 
 class Clipping(NamedTuple):

@@ -11,6 +11,7 @@ from nanguard.backends.torch._explain.interface import paused
 from nanguard.backends.torch._explain.sandbox import keep_attributes
 from nanguard.backends.torch._explain.step_call import LastStepFunction
 from nanguard.backends.torch._guard import Guard
+from nanguard.backends.torch._internals.versions import GradScaler
 from nanguard.backends.torch._protect.buffers import Buffers
 from nanguard.backends.torch._protect.gate import OverflowGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
@@ -22,7 +23,12 @@ from nanguard.core.stats import ScanResult
 from nanguard.guard.automatic import automatic_supervisor
 from nanguard.guard.base import guard_around, supervisor_of
 
-__all__ = ["inner_optimizer", "keep_attributes"]
+__all__ = ["GradScaler", "inner_optimizer", "keep_attributes"]
+
+
+def automatic_guard() -> Guard:
+    """A guard with the lenient stop rule of `nanguard.install`, and an account of its own."""
+    return guard_around(Guard, TorchSupervisor(automatic=True))
 
 
 def offer(

@@ -20,7 +20,7 @@ def fit(package: str) -> None:
             return self.linear(batch).sum()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.SGD(self.parameters())
+            return torch.optim.SGD(self.parameters(), 0.1)
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = lightning.Trainer(

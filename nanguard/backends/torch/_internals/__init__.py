@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from nanguard.backends.torch._internals import versions
 from nanguard.patching.patches import Hook
 from nanguard.patching.tracebacks import hide_own_frames
 
 # The one way to copy, scale or measure many tensors in a few launches.
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any] = torch._foreach_copy_
 multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
-norm_all: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
+norm_all = versions.norm_all
+note_step_called = versions.note_step_called
 # The public `is_autocast_enabled` takes one call for each kind of device.
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Hides a hook's own operations from a recorder that it does not know of.
@@ -105,9 +107,9 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def note_step_called(optimizer: torch.optim.Optimizer) -> None:
-    """Without this, a scheduler takes a skipped first step for a wrong order of calls."""
-    optimizer._opt_called = True
+def inside_backward() -> bool:
+    """Reentrant checkpointing starts backward passes within the real one."""
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def rebind_step(wrapper: Any, optimizer: torch.optim.Optimizer) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect.parameters import Named, holds_data, local, plain_name
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.stats import ScanResult
@@ -179,7 +180,7 @@ def remove_unused_hook() -> None:
 
 def _before_forward(module: nn.Module, args: Any) -> None:
     # A hook on the model itself would be pickled, copied and scripted along with it.
-    if torch.compiler.is_compiling() or _internals.inside_transform():
+    if versions.is_compiling() or _internals.inside_transform():
         return
     if module.training or torch.is_grad_enabled():
         take_up_edits()

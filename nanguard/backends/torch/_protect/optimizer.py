@@ -46,7 +46,8 @@ class ProtectedOptimizer:
         self.supervisor = supervisor
         self.peers = peers
         self.optimizer = weakref.ref(optimizer)
-        self.tracker = supervisor.track(self)
+        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+        self.tracker = supervisor.track(self, first, type(optimizer).__name__)
         self.scaler: torch.amp.GradScaler | None = None  # while its `step` is running
         self.last_scaler: torch.amp.GradScaler | None = None
         self.reached = False  # whether the scaler's `step` has called the optimizer's
