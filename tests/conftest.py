@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -50,6 +51,7 @@ def no_swallowed_errors(request):
     """
     if request.node.get_closest_marker("own_failure"):
         yield
+        gc.collect()  # A guard writes its files when it is freed, which may fail once more.
         return
     swallowed = []
     warn, communicate = WarnOnError.warn, subprocess.Popen.communicate

@@ -22,6 +22,16 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(fixture, kinds.values(), ids=kinds)
 
 
+@pytest.fixture(autouse=True)
+def skip_where_only_protected(request):
+    if request.node.get_closest_marker("explains"):
+        given = request.node.callspec.params
+        if not getattr(
+            harness_of(given.get("adapter") or given["Run"].framework), "EXPLAINS", True
+        ):
+            pytest.skip("this release of the framework is protected, but not explained")
+
+
 @pytest.fixture
 def MainRun(adapter):
     return next(iter(harness_of(adapter).RUNS.values()))

@@ -4,7 +4,7 @@ import torch
 from harness import FEATURES, Probe, Run
 
 from nanguard.backends.torch import Guard, clip_by_global_norm
-from nanguard.backends.torch._internals.versions import GradScaler
+from nanguard.backends.torch._internals.versions import CAN_TRACE, GradScaler
 
 
 class Model(torch.nn.Module):
@@ -52,7 +52,8 @@ class Loop(Run):
 
     def state(self):
         moments = [value for state in self.optimizer.state.values() for value in state.values()]
-        return [each.numpy().copy() for each in (*self.model.state_dict().values(), *moments)]
+        tensors = *self.model.state_dict().values(), *moments
+        return [each.numpy().copy() for each in tensors if each is not None]
 
     def set_lr(self, lr):
         self.optimizer.param_groups[0]["lr"] = lr
@@ -96,6 +97,7 @@ class LoopProbe(Probe):
         return self.w.detach().numpy().copy()
 
 
+EXPLAINS = CAN_TRACE
 PROBES = {"loop": LoopProbe}
 RUNS = {"loop": Loop, "closure": Closure}
 

@@ -9,6 +9,8 @@ from planting import FAULTS, Fault, plant
 
 import nanguard
 
+pytestmark = pytest.mark.explains
+
 
 def explain_planted(adapter, fault, seed, folder):
     planted = plant(adapter, fault, np.random.default_rng(zlib.crc32(seed.encode())))

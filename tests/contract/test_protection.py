@@ -45,6 +45,7 @@ def test_incidents_name_what_was_bad(Run):
     assert overflow.diagnosis.cause == "norm-overflow"
 
 
+@pytest.mark.explains
 def test_the_first_incident_is_explained(Run):
     guard = Run.Guard()
     train(Run(guard), [0, poisoned(1, row=5), 2, FAULTS["gradient"](3)])

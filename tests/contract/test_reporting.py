@@ -14,6 +14,7 @@ from nanguard.diagnosis.trace import Trace
 MIXED = [0, poisoned(1), 2, poisoned(3), 4]
 
 
+@pytest.mark.explains
 def test_the_log_and_the_callback_get_every_incident(MainRun, tmp_path):
     seen = []
     guard = MainRun.Guard(out=tmp_path / "run", on_incident=seen.append)
@@ -79,6 +80,7 @@ def test_a_full_disk_costs_one_warning(MainRun, messages, tmp_path):
 
 
 @pytest.mark.own_failure
+@pytest.mark.explains
 def test_a_broken_recorder_costs_one_warning(MainRun, messages, monkeypatch):
     monkeypatch.setattr(Trace, "record", lambda *_, **__: 1 / 0)
     (warning,) = survives(MainRun, MainRun.Guard(), messages)

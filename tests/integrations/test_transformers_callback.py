@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import nanguard
@@ -50,7 +49,6 @@ def make(folder, data, *callbacks, kind=Weighted, dropout=0.0, **options):
     arguments = TrainingArguments(
         str(folder),
         per_device_train_batch_size=BATCH,
-        train_sampling_strategy="sequential",
         lr_scheduler_type="constant",
         learning_rate=0.01,
         remove_unused_columns=False,
@@ -58,7 +56,9 @@ def make(folder, data, *callbacks, kind=Weighted, dropout=0.0, **options):
         use_cpu=True,
         **{**defaults, **options},
     )
-    return kind(model, arguments, train_dataset=data, callbacks=list(callbacks))
+    trainer = kind(model, arguments, train_dataset=data, callbacks=list(callbacks))
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
+    return trainer
 
 
 def train(*args, **kwargs):
@@ -141,12 +141,13 @@ def test_neither_the_guard_nor_a_replay_changes_the_run(tmp_path):
 
 
 def test_counters_reach_the_history_and_tensorboard(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     options = {"logging_steps": 2, "report_to": "tensorboard"}
 
     trainer = train(tmp_path, samples(bad=[2]), GuardCallback(), **options)
 
     assert [each["nanguard/bad_steps"] for each in trainer.state.log_history] == [0, 1, 1, 1]
-    events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()
+    events = reader.EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()
     assert events.Scalars("train/nanguard/bad_steps")[-1].value == 1
 
 

@@ -148,8 +148,9 @@ class TorchSupervisor(Supervisor):
     def trace_hint(self, pending: PendingIncident) -> str:
         if versions.CAN_TRACE:
             return super().trace_hint(pending)
-        self.say_once("cannot trace", versions.CANNOT_TRACE)
-        return ""
+        said = versions.CANNOT_TRACE in self._said
+        self._said.add(versions.CANNOT_TRACE)
+        return "" if said else versions.CANNOT_TRACE
 
     def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
         with explain.paused():

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
 
 from nanguard.backends.torch._internals import versions
 from nanguard.patching.patches import Hook
 from nanguard.patching.tracebacks import hide_own_frames
 
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 # The one way to copy, scale or measure many tensors in a few launches.
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any] = torch._foreach_copy_
 multiply_all: Callable[[Sequence[torch.Tensor], Any], Any] = torch._foreach_mul_
