@@ -13,6 +13,10 @@ from nanguard.core.decision import DecisionInput
 from nanguard.core.incident import TensorCounts
 from nanguard.core.sites import Site
 from nanguard.core.stats import ScanResult, Stats
+from nanguard.core.trend import Divergence
+
+# Weights that start near zero grow manyfold in good health, so they count as this large.
+_SMALL_WEIGHT, _GROWTH_PER_STEP = 0.1, 10
 
 
 class Role(Enum):
@@ -122,10 +126,12 @@ def faults_in(role: Role, now: ScanResult, before: ScanResult | None = None) -> 
 
 
 class WeightBaseline:
-    """The first scan of a model's weights. Inf that was there then counts as deliberate."""
+    """Earlier scans of a model's weights. Inf that was in the first counts as deliberate."""
 
     def __init__(self) -> None:
+        self.updates = 0  # good ones so far, as its tracker counts them
         self._at_start: dict[str, Stats] | None = None
+        self._scans: dict[int, ScanResult] = {}  # the last two, by `updates`
 
     @property
     def taken(self) -> bool:
@@ -134,10 +140,32 @@ class WeightBaseline:
     def dead_weights(self, now: ScanResult) -> list[Fault]:
         """The weights that hold NaN, or more Inf than at the start."""
         faults = faults_in(Role.WEIGHT, now)
+        self._scans = dict(list({**self._scans, self.updates: now}.items())[-2:])
         if self._at_start is None:
             self._at_start = {name: stats._replace(nan=0) for _, name, stats in faults}
         known = self._at_start
         return [each for each in faults if _worse(each.stats, known.get(each.name, Stats()))]
+
+    def forget(self, start_too: bool = False) -> None:
+        """For weights that have been replaced."""
+        self._scans = {}
+        self._at_start = None if start_too else self._at_start
+
+    def blow_up(self) -> Divergence | None:
+        """Whether the updates since the scan before this step's have thrown the weights far out.
+
+        The losses cannot show that where the very first update does it, or a layer saturates.
+        """
+        if len(self._scans) < 2 or self.updates not in self._scans:
+            return None
+        (then, before), (now, after) = self._scans.items()
+        known, factor = dict(before.items()), _GROWTH_PER_STEP * (now - then)
+        pairs = [(s.absmax, known[name].absmax) for name, s in after.items() if name in known]
+        grown = [(end, start) for end, start in pairs if end >= factor * max(start, _SMALL_WEIGHT)]
+        if not grown or 3 * len(grown) < len(pairs):
+            return None
+        end, start = max(grown)
+        return Divergence("largest weight", start, end, now - then)
 
 
 def _worse(now: Stats, before: Stats) -> bool:

@@ -24,6 +24,8 @@ class PendingIncident:
     divergence: Divergence | None
     growth: dict[str, list[float]]
     usual: Point  # the recent means, against which a spike stands out
+    blow_up: Divergence | None = None  # of the weights
+    good_updates: int = 0  # in this process
     headline: str | None = None  # for a NaN that is no bad update: what happened, in words
     cure: str | None = None  # what to do, where the diagnosis cannot know
     patient: bool = False  # the run stops by the rule of `guard.progress`, not by `policy`

@@ -16,6 +16,7 @@ LayerStats = Callable[[], Iterable[tuple[str, Stats]]]
 BLOCK = 10
 _LENGTH = 64
 _RUNAWAY = 1e3
+_LULL = 20  # steps
 _GROWTH_STEPS, _GROWTH_LAYERS = 32, 5
 
 
@@ -79,7 +80,9 @@ class Trend:
         # A loss that is falling, or a norm that stays put, speaks against it.
         if loss and (norm or not any(norms) or _rise("", norms, least=5.0)):
             return loss
-        return norm if norm and (not losses or _rise("", losses, least=3.0)) else None
+        if norm and (not losses or _rise("", losses, least=3.0)):
+            return norm
+        return _before_a_lull(losses)
 
     def growth(self) -> dict[str, list[float]]:
         """The recent gradient norms of the few layers in which they grew most."""
@@ -92,6 +95,16 @@ class Trend:
             return series[name][-1] / (statistics.median_low(series[name]) or 1e-30)
 
         return {name: series[name] for name in sorted(series, key=gain)[::-1][:_GROWTH_LAYERS]}
+
+
+def _before_a_lull(losses: list[float]) -> Divergence | None:
+    """A loss that has blown up falls back to chance once a normalisation saturates."""
+    peak = max(range(len(losses))[-_LULL:], key=losses.__getitem__, default=0)
+    rise = _rise("loss", losses[: peak + 1], least=_RUNAWAY)
+    # One that is below its start again has recovered.
+    if rise is None or min(losses[peak:][-3:]) < rise.start / 2:
+        return None
+    return rise._replace(steps=rise.steps + len(losses) - 1 - peak)
 
 
 def _rise(quantity: str, values: list[float], least: float = 30.0) -> Divergence | None:

@@ -19,6 +19,7 @@ class BatchAxis:
         self.strides: dict[Value, int] = {}
         self.from_data = _depending_on_data(trace)
         entries = _batched_values(trace) if trace.batch_first else _data_entries(trace)
+        self.entries = set(entries)
         self.size, axis = _choose_axis(entries, trace.batch_size)
         for value in entries:
             self._seed(value, axis)
@@ -138,7 +139,17 @@ def _data_entries(trace: Trace) -> list[Value]:
     if not entries and product is not None:  # nothing is known to be a parameter: take `x @ w`
         entries[_before_reshaping(product.inputs[0])] = None
     found = _gather_samples(list(entries or leaves))
+    largest = max(found, key=lambda value: math.prod(value.shape), default=None)
+    if largest is not None and _is_one_sample(largest) and trace.batch_size is None:
+        return []  # What else meets the parameters has channels or positions in front.
     return [value for value in found if value.shape and value.shape[0] > 1]
+
+
+def _is_one_sample(value: Value) -> bool:
+    source = value.producer.inputs[0] if value.producer and value.producer.inputs else None
+    reshaped = source is not None and value.producer is not None and value.producer.op == "reshape"
+    shape = source.shape if source is not None and reshaped else value.shape
+    return len(shape) > 2 and shape[0] == 1
 
 
 def _gather_samples(entries: list[Value]) -> list[Value]:
@@ -159,6 +170,8 @@ def _unstacked_from(value: Value) -> Value | None:
 
 def _before_reshaping(value: Value) -> Value:
     while value.producer is not None and value.producer.op in ("reshape", "transpose", "cast"):
+        if len(value.shape) > 3 and value.shape[0] == 1:
+            break  # one image, which was given its batch axis here
         source = value.producer.inputs[0] if value.producer.inputs else None
         if source is None or not source.shape or source.shape[0] == 1:
             break

@@ -72,6 +72,8 @@ def _explain(trace: Trace, role: Role, origins: list[Link]) -> Diagnosis:
     if finding.rows is None and finding.cause != "bad-parameter":
         rows, batch_size = find_rows(trace, suspects) or (None, None)
         finding = finding._replace(rows=rows, batch_size=batch_size)
+    if finding.cause == "bad-input" and finding.remedy is None:
+        finding = finding._replace(remedy=_unless_a_sample(finding))
     if culprit is None:
         return compose(trace.framework, finding, phase=phase)
     if culprit.context:
@@ -95,9 +97,8 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
     if record is None and value.role != "constant":
         name = value.name or _UNNAMED.get(value.role or "", "a weight")
         cause = "bad-input" if value.role == "input" else "bad-parameter"
-        finding = Finding(
-            cause, f"{name} held {holds}{_place_in_table(origin)} before the step began"
-        )
+        detail = f"{name} held {holds}{_place_in_table(origin)} before the step began"
+        finding = Finding(cause, detail, remedy="state" if value.role == "state" else None)
         return user or next(iter(users), None), finding, "input"
     write = next((each for each in users[:3] if _writes_into_data(each)), None)
     if write is not None:
@@ -108,6 +109,13 @@ def _blame(origin: Link) -> tuple[Record | None, Finding, str]:
     literal = Finding("bad-input", f"a constant of the program is {holds}", remedy="constant")
     finding = literal if marked is None or marked.cause == "unknown" else marked
     return user, finding, user.phase if user else "input"
+
+
+def _unless_a_sample(finding: Finding) -> str | None:
+    """The advice for a bad input that cannot be put down to some samples."""
+    if not finding.rows:
+        return "no-row"
+    return "every-row" if len(finding.rows) == finding.batch_size != 1 else None
 
 
 def _place_in_table(origin: Link) -> str:

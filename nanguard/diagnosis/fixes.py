@@ -63,6 +63,14 @@ FIXES = {
     "bad-input": "drop or impute such samples where the data is loaded ({impute})" + _NOT_THE_RATE,
     "bad-parameter": "check how it was initialised or loaded (missing checkpoint keys, "
     "uninitialised memory); `nanguard scan` finds the last clean checkpoint",
+    "every-row": "no one sample is at fault, since every row is affected: look at what made the "
+    "batch, such as a running normaliser, a division by a spread of 0, or a carried state",
+    "no-row": "if it is data, drop or impute such samples where they are loaded; if it is kept "
+    "from step to step, as momentum or a running statistic is, an earlier step has spoilt it",
+    "state": "it was loaded that way, or an earlier step has spoilt it; update running "
+    "statistics and momentum only from finite values",
+    "written": "look for what writes the weights besides the guarded update: an update by hand, "
+    "a projection, an average, or a checkpoint that was loaded since",
     "domain": "keep the argument inside the domain, as with {floor}, or find what made it negative",
     "unit-interval": "keep the argument strictly inside (-1, 1), as with {clamp}",
     "bounds": "keep the argument strictly inside the domain, by a margin of about 1e-6",
@@ -97,8 +105,8 @@ FIXES = {
     "with nanguard.compare" + _NOT_THE_RATE,
     "stale-memory": "use dy.affine_transform([b, W, x]) instead of W * x + b: it does not read "
     "memory left by an earlier graph" + _NOT_THE_RATE,
-    "transient": "look for hardware faults, races or nondeterministic kernels; "
-    "`nanguard doctor` tests the devices",
+    "transient": "the step may depend on state or randomness that a replay cannot restore; if it "
+    "does not, suspect a race or the device, which `nanguard doctor` tests",
 }
 
 

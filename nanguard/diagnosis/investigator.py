@@ -94,6 +94,9 @@ class Investigator:
         elif Role.WEIGHT in first:
             detail = f"{first[Role.WEIGHT].name} was non-finite before the step began"
             finding, phase, site = Finding("bad-parameter", detail), "input", None
+            if pending.good_updates:
+                detail += ", though it was finite when training started"
+                finding = Finding("bad-parameter", detail, remedy="written")
         elif not _only_the_update_is_bad(pending):
             return None
         elif Role.RATE in first:
@@ -118,12 +121,15 @@ class Investigator:
     def _allow_for_divergence(
         self, pending: PendingIncident, diagnosis: Diagnosis | None
     ) -> Diagnosis | None:
-        rise = pending.divergence
-        if rise is None or (diagnosis and diagnosis.cause) not in _SYMPTOMS_OF_DIVERGENCE:
+        rise, cause = pending.divergence or pending.blow_up, diagnosis and diagnosis.cause
+        thrown_out = cause == "domain" and pending.blow_up is not None
+        if rise is None or not (cause in _SYMPTOMS_OF_DIVERGENCE or thrown_out):
             return diagnosis
+        if diagnosis is None and pending.divergence is None and pending.kind != "spike":
+            return None  # Weights alone do not rule out a bad sample.
+        steps = "the one update" if rise.steps == 1 else f"the {rise.steps} steps"
         detail = (
-            f"the {rise.quantity} grew from {rise.start:.3g} to {rise.end:.3g} "
-            f"in the {rise.steps} steps before"
+            f"the {rise.quantity} grew from {rise.start:.3g} to {rise.end:.3g} in {steps} before"
         )
         if diagnosis is not None and diagnosis.detail:
             detail += f"; then {diagnosis.detail}"

@@ -25,7 +25,7 @@ def find_rows(trace: Trace, origins: Sequence[Link]) -> Rows | None:
     along_axis = (rows, batch.size) if rows else None
     if trace.batch_first and along_axis:
         return along_axis
-    return _rows_of_a_list(trace, origins) or along_axis
+    return _rows_of_a_list(trace, origins, batch) or along_axis
 
 
 def _rows_of(origin: Link, batch: BatchAxis, labels: _Labels) -> list[int]:
@@ -99,7 +99,7 @@ class _Labels:
         return np.where((moved > 0) & (moved <= self._batch.size), moved, 0).reshape(value.shape)
 
 
-def _rows_of_a_list(trace: Trace, origins: Sequence[Link]) -> Rows | None:
+def _rows_of_a_list(trace: Trace, origins: Sequence[Link], batch: BatchAxis) -> Rows | None:
     """Where each sample has its own loss and a list of them is summed, a row is a list index."""
     tainted: set[Value] = set()
     for origin in origins:
@@ -110,10 +110,29 @@ def _rows_of_a_list(trace: Trace, origins: Sequence[Link]) -> Rows | None:
         rows = [row for row, value in enumerate(record.inputs) if value in tainted]
         if rows and record.phase == "forward":
             tainted.update(record.outputs)
-            terms = _terms_per_sample(record)
-            if terms:  # the last such list is the outermost
+            terms = _terms_per_sample(record)  # The last such list is the outermost.
+            if terms and not _share_a_batch(record.inputs[::terms], batch):
                 samples, size = sorted({row // terms for row in rows}), len(record.inputs) // terms
                 found = (samples, size) if len(samples) < size else None
+    return found
+
+
+def _share_a_batch(terms: Sequence[Value], batch: BatchAxis) -> bool:
+    """Terms for heads, layers or time steps come from the same data, and samples do not."""
+    if not batch.entries:
+        return False
+    first, last = (_ancestors(each) & batch.entries for each in (terms[0], terms[-1]))
+    whole = any(each.shape[0] == len(terms) for each in first)  # which the list takes apart
+    return bool(first) and first <= last and not whole
+
+
+def _ancestors(value: Value) -> set[Value]:
+    found, pending = {value}, [value]
+    while pending:
+        record = pending.pop().producer
+        new = set(record.inputs if record else ()) - found
+        found |= new
+        pending += new
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from nanguard.core import decision, rules
 from nanguard.core.decision import Decision, State
-from nanguard.core.measurements import FATAL, Fault, Measurements
+from nanguard.core.measurements import FATAL, Fault, Measurements, WeightBaseline
 from nanguard.core.ops import HOST
 from nanguard.core.pending import PendingIncident
 from nanguard.core.policy import Policy
@@ -70,6 +70,7 @@ class Tracker:
         self.run_id = run_id
         self.step = 0  # of the next update
         self.state = State()
+        self.baseline = WeightBaseline()  # for the adapter's scans of the weights
         self.skipped = False
         self.bad_steps = 0
         self.spikes = 0
@@ -172,6 +173,7 @@ class Tracker:
     def note(self, step: int, loss: float | None, norm: float, layers: LayerStats) -> None:
         """Takes a step with finite readings into the history."""
         self._trend.add(Point(loss, norm, layers))
+        self.baseline.updates += 1
         if self.policy.rollbacks:
             self._snapshots.observe(norm)
         if self.progress is not None:
@@ -217,6 +219,8 @@ class Tracker:
             bad_steps=self.bad_steps,
             rollbacks_left=self.policy.rollbacks - self.rollbacks_used,
             divergence=self._trend.divergence(),
+            blow_up=self.baseline.blow_up(),
+            good_updates=self.baseline.updates,
             growth=self._trend.growth(),
             usual=Point(self.state.loss.mean, self.state.norm.mean),
         )
@@ -251,6 +255,7 @@ class Tracker:
         self.rollbacks_used += 1
         self.state = State(lr_scale=self.state.lr_scale * self.policy.lr_factor)
         self._trend = Trend()
+        self.baseline.forget()
         pending.action, pending.restored_step = "rollback", snapshot.step
         pending.rollbacks_left = self.policy.rollbacks - self.rollbacks_used
         pending.lr_scale = self.state.lr_scale
@@ -317,5 +322,6 @@ class Tracker:
         self._trend = Trend(Point(loss, float(norm)) for loss, norm in saved["trend"])
         # Snapshots and verifications so far were of the weights from before the resume.
         self.drop_snapshots()
+        self.baseline.forget()
         self._next_verification = self.step
         self.changed = True

@@ -90,7 +90,7 @@ def test_a_batch_that_the_script_skips_itself_does_not_cost_the_next(installed, 
         if np.isfinite(loss.value()):
             loss.backward()
             loop.trainer.update()
-    assert installed == []
+    assert [(each.action, each.diagnosis.cause) for each in installed] == [("warn", "bad-input")]
     assert loop.w.as_array() == pytest.approx(0.997, abs=1e-4)
 
 

@@ -12,12 +12,13 @@ import _dynet
 
 from nanguard.backends.dynet._explain.lines import lines
 from nanguard.backends.dynet._explain.recorder import index_of, is_bad, trace_graph
-from nanguard.backends.dynet._explain.replay import GraphReplay
+from nanguard.backends.dynet._explain.replay import EvaluationReplay, GraphReplay
 from nanguard.backends.dynet._internals import graph, storage
 from nanguard.backends.dynet._protect import parameters, pool
 from nanguard.backends.dynet._protect.gate import DyNetGate, ProtectedTrainer
 from nanguard.backends.dynet._protect.wrappers import TrainerMixin, TrainerProxy
 from nanguard.core import rules
+from nanguard.core.measurements import Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.losses import find_loss, loss_value
@@ -118,7 +119,8 @@ class DyNetSupervisor(Supervisor):
             loss = graph.root_value()
             if loss is None:
                 self._forget_abandoned_graph()
-                if not math.isfinite(graph.last_value() or 0.0):
+                if not math.isfinite(last := graph.last_value() or 0.0):
+                    self._notice_evaluation(last)
                     self._clean_pool(reused=False)
                 return
             if self._counted_graph != _dynet.cg_version():
@@ -128,6 +130,12 @@ class DyNetSupervisor(Supervisor):
                 self._keep_bad_graph(None)
         except Exception as error:
             self.warn_on_error.warn("reading the graph", error)
+
+    def _notice_evaluation(self, loss: float) -> None:
+        if loss != -math.inf:  # The score of an impossible parse is that by design.
+            self._learn_lines()
+            source = EvaluationReplay(self._parameters(), self.warn_on_error)
+            self.notice("a loss that led to no update is not finite", Measurements(loss), source)
 
     # One update.
 

@@ -12,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from nanguard.diagnosis.limits import Abandoned
+from nanguard.guard.replay.barriers import REPLAY, unless_replaying
+from nanguard.guard.replay.effects import StepEffects, is_drawn_from
 from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.guard.step import thread
-from nanguard.patching.patches import Hook, Moment, Patch, table
+from nanguard.patching.patches import Hook, Patch, table
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -24,48 +27,62 @@ class ReplayEnd(BaseException):
 
 
 class RandomState:
-    """The state of Python's and NumPy's generators, as far as a step is seen to use them."""
+    """Python's and NumPy's generators, and the variables, as far as a step is seen to use them."""
 
-    def __init__(self, generators: list[Any], names: ReachableNames | None = None) -> None:
+    def __init__(self, generators: list[Any], effects: StepEffects | None = None) -> None:
         self.generators = generators
-        self.names = names
+        self.effects = effects
         self._states = [_get_state(generator) for generator in generators]
+        self._variables = effects.read() if effects else []
 
     def restore(self) -> None:
         for generator, state in zip(self.generators, self._states, strict=True):
             _set_state(generator, state)
+        if self.effects is not None:
+            self.effects.write(self._variables)
 
 
 class StepInfo:
     """What a step function's code says about replaying it. Read once, since that is slow."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.reachable = reachable = ReachableNames(step)
-        self._generators: list[Any] = [v for v in reachable.values() if isinstance(v, _GENERATORS)]
-        if "random" in reachable.names:
-            self._generators += [random, np.random]
-        self._draws = reachable.draws_data()
+        self.reachable = ReachableNames(step)
+        self._step = step
+        self._effects: StepEffects | None = None
 
     def draws_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a replay would take a batch away from the run."""
-        return self._draws or any(isinstance(each, Iterator) for each in (*args, *kwargs.values()))
+        self._read(args, kwargs)
+        return self._draws or any(map(is_drawn_from, (*args, *kwargs.values())))
 
     def random_state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RandomState:
+        self._read(args, kwargs)
         given = [each for each in (*args, *kwargs.values()) if type(each) in _GENERATORS]
-        return RandomState(self._generators + given, self.reachable)
+        return RandomState(self._generators + given, self._effects)
+
+    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._effects is None:
+            self._effects = effects = StepEffects(self._step, (*args, *kwargs.values()))
+            found = {id(each): each for each in effects.values()}.values()
+            self._generators = [v for v in found if v is random or issubclass(type(v), _GENERATORS)]
+            if "random" in effects.attributes or "random" in self.reachable.names:
+                self._generators += [np.random]
+            self._draws = effects.draws_data()
 
 
 @contextlib.contextmanager
 def replay_sandbox(before: RandomState | None = None) -> Iterator[None]:
-    """Runs its body silently from the random state `before`, and then puts back the generators
-    and the variables that the step names. Other threads are heard as usual."""
+    """Runs its body silently from the state `before`, and then puts back the generators and the
+    variables that the step names. Other threads are heard as usual."""
     before = before or RandomState([])
+    if before.effects is not None and before.effects.draws_data():  # as its names stand now
+        raise Abandoned("running the step again would take data away from the run")
     after = RandomState([random, np.random, *before.generators])
-    variables = before.names.preserved() if before.names else contextlib.nullcontext()
+    variables = before.effects.preserved() if before.effects else contextlib.nullcontext()
     was_replaying, thread.replaying = thread.replaying, True
     try:
-        before.restore()
         with REPLAY.applied(), variables, np.errstate(all="ignore"), contextlib.suppress(ReplayEnd):
+            before.restore()
             yield
     finally:
         thread.replaying = was_replaying
@@ -85,11 +102,6 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.setstate(state)
-
-
-def unless_replaying(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A hook that makes its target do nothing in a replay, and leaves other threads alone."""
-    return None if thread.replaying else original(*args, **kwargs)
 
 
 def _on_log(handle: Callable[..., None], logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -130,7 +142,6 @@ def _probe_warnings() -> None:
         warnings.warn("probe", stacklevel=1)
 
 
-REPLAY = Moment("a step is replayed")
 _SILENT = "A replay must not repeat the step's output."
 
 PATCHES = table(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from nanguard.backends.dynet._explain.lines import lines
 from nanguard.backends.dynet._explain.recorder import trace_graph
 from nanguard.backends.dynet._explain.tables import ParameterNames
+from nanguard.backends.dynet._internals import graph
 from nanguard.backends.dynet._protect.parameters import Parameters
 from nanguard.core.incident import Diagnosis
 from nanguard.core.measurements import Role
@@ -15,6 +16,7 @@ from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.supervisor import Supervisor
+from nanguard.reporting.failures import WarnOnError
 from nanguard.reporting.reporter import Batch
 
 
@@ -55,3 +57,17 @@ class GraphReplay(Replayable):
         if rows is None or diagnosis.cause != "bad-parameter":
             return diagnosis
         return dataclasses.replace(diagnosis, detail=f"{diagnosis.detail}, in {rows}")
+
+
+@dataclasses.dataclass
+class EvaluationReplay(Replayable):
+    """Reads a live graph that had no backward pass, from the last node that was evaluated."""
+
+    collections: Sequence[Parameters]
+    warn_on_error: WarnOnError
+
+    def can_replay(self) -> bool:
+        return True
+
+    def replay(self) -> Trace | None:
+        return trace_graph(self.collections, self.warn_on_error, [graph.evaluated_count() - 1])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -18,14 +20,13 @@ from nanguard.core.measurements import (
     Fault,
     Measurements,
     Role,
-    WeightBaseline,
     faults_in,
     scalar_faults,
 )
 from nanguard.core.pending import PendingIncident
 from nanguard.core.rules import FLOAT32_LIMIT
 from nanguard.core.stats import ScanResult
-from nanguard.guard.interfaces import Gate
+from nanguard.guard.interfaces import Gate, SavedWeights
 from nanguard.guard.supervisor import Supervisor
 from nanguard.guard.tracker import Attempt, Tracker
 
@@ -44,7 +45,6 @@ class ProtectedTrainer:
         self.last_graph: int | None = None  # the version of the last update's graph
         # Whether an update has come out finite. Settings such as an epsilon of 0 cannot be read.
         self.proven = False
-        self.baseline = WeightBaseline()
         self._supervisor = supervisor
         self._parameters = parameters.access([])
         self._size = 0
@@ -52,7 +52,7 @@ class ProtectedTrainer:
     @functools.cached_property
     def tracker(self) -> Tracker:
         """Made at the first update, since the script's own guard may take the trainer over."""
-        return self._supervisor.track(self)
+        return self._supervisor.track(self, self.model, type(self.trainer).__name__)
 
     @property
     def parameters(self) -> Parameters:
@@ -60,14 +60,15 @@ class ProtectedTrainer:
         if size != self._size:  # a model may grow after its trainer is made
             self._size = size
             self._parameters = parameters.access(parameters.handles_of(self.model))
-            self.baseline = WeightBaseline()
+            if "tracker" in vars(self):
+                self.tracker.baseline.forget(start_too=True)
         return self._parameters
 
     def gradients_look_bad(self) -> bool:
         return not math.hypot(*self.parameters.norms() or ()) <= FLOAT32_LIMIT
 
     def dead_weights(self) -> list[Fault]:
-        return self.baseline.dead_weights(self._parameters.scan_weights())
+        return self.tracker.baseline.dead_weights(self._parameters.scan_weights())
 
     def capture(self) -> Weights | None:
         return None if self.dead_weights() else self._parameters.copy_weights()
@@ -78,6 +79,17 @@ class ProtectedTrainer:
         self.trainer.restart()
         if parameters.in_place():
             storage.forget_update_count(self.trainer)
+
+    def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
+        path, dead = Path(f"{stem}.model"), self.dead_weights()
+        if dead and snapshot is None:
+            return None
+        with contextlib.ExitStack() as undo:
+            if dead:  # DyNet saves only what the collection holds.
+                undo.callback(self._parameters.load_weights, self._parameters.copy_weights())
+                self._parameters.load_weights(cast(Weights, snapshot))
+            self.model.save(str(path))
+        return SavedWeights(path, f"model.populate({str(path)!r})")
 
 
 class DyNetGate(Gate):
@@ -115,7 +127,7 @@ class DyNetGate(Gate):
         suspect = measured.faults or not math.isfinite(self._loss or 0.0)
         if suspect or (measured.gradients is None and not self._left_to_dynet()):
             self._scan_gradients(measured)
-        if verify_weights or not protected.baseline.taken:
+        if verify_weights or not protected.tracker.baseline.taken:
             measured.faults = [*measured.faults, *protected.dead_weights()]
         if _clip.factors:
             self._see_through_clip(measured)

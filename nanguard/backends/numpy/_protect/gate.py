@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from nanguard.backends.numpy._protect.snapshot import Snapshot, assign, is_on_device, is_writable
 from nanguard.core import rules
-from nanguard.core.measurements import Fault, Measurements, WeightBaseline
+from nanguard.core.measurements import Fault, Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import scan_arrays, to_numpy
 from nanguard.core.tree import flatten
-from nanguard.guard.interfaces import Gate
+from nanguard.guard.interfaces import Gate, SavedWeights
 from nanguard.guard.supervisor import Supervisor
 
 
@@ -32,9 +33,9 @@ class ProtectedParams:
         self.params = params
         self.limit = rules.norm_limit(all(each.char in "dgDG" for each in dtypes))
         self.on_host = not any(is_on_device(each) for each in arrays)
-        self.baseline = WeightBaseline()
         self.supervisor = supervisor
         self.tracker = supervisor.track(self)
+        self.baseline = self.tracker.baseline
 
     def capture(self) -> Snapshot | None:
         dead = self.baseline.dead_weights(scan_arrays(*flatten(self.params)))
@@ -42,6 +43,17 @@ class ProtectedParams:
 
     def restore(self, snapshot: object) -> None:
         cast(Snapshot, snapshot).restore()
+
+    def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
+        names, arrays = flatten(self.params)
+        if self.baseline.dead_weights(scan_arrays(names, arrays)):
+            if snapshot is None:
+                return None
+            arrays = [cast(Snapshot, snapshot).values[name] for name in names]
+        path = Path(f"{stem}.npz")
+        named = {name or "params": to_numpy(each) for name, each in zip(names, arrays, strict=True)}
+        np.savez(path, **cast(Any, named))
+        return SavedWeights(path, f"np.load({str(path)!r})")
 
 
 class NumpyGate(Gate):

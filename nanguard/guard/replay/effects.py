@@ -1,0 +1,165 @@
+"""What running a step's Python again would use up or change, through all the user's functions."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import io
+import queue
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from nanguard.core.sites import is_user_file
+from nanguard.guard.replay.reachable import with_nested
+
+_DRAWING = frozenset({"__next__", "get_next", "popleft", "get_nowait", "readline", "recv"})
+_IMPLICIT = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "forward", "call"})
+_CONTAINERS = (list, dict, set, deque)
+_MOST_ITEMS = 16  # A longer container holds data, not helpers.
+_ABSENT = object()
+
+Table = dict[str, Any]
+
+
+class StepEffects:
+    """Follows the names in a step's code to the user's own functions, objects and modules."""
+
+    def __init__(self, step: Callable[..., Any], arguments: Iterable[Any] = ()) -> None:
+        self.attributes: set[str] = set()  # the names that follow a dot anywhere in that code
+        self._assigned: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self._globals: list[tuple[Table, str]] = []
+        self._cells: list[CellType] = []
+        self._objects: list[Table] = []
+        self._classes: list[Mapping[str, Any]] = []
+        self._written: list[tuple[Table, str]] = []
+        self._written_cells: list[CellType] = []
+        self._visit(step, is_step=True)
+        found, known = list(arguments), -1
+        while known != len(self._seen):
+            known = len(self._seen)
+            for value in (*found, *self.values(), *self._methods()):
+                self._visit(value)
+        self._seen.clear()
+        self._written += [(table, name) for table in self._objects for name in self._assigned]
+
+    def values(self) -> list[Any]:
+        """What those names hold now, and the items of the small containers among that."""
+        found = [table.get(name) for table, name in self._globals]
+        found += [table.get(name) for table in self._objects for name in self.attributes]
+        found += map(_contents, self._cells)
+        for each in list(found):
+            if type(each) in (dict, list, tuple) and len(each) <= _MOST_ITEMS:
+                found += each.values() if type(each) is dict else each
+        return [each for each in found if each is not None]
+
+    def draws_data(self) -> bool:
+        return not _DRAWING.isdisjoint(self.attributes) or any(map(is_drawn_from, self.values()))
+
+    def read(self) -> list[Any]:
+        """The present values of the variables that the code assigns to, for `write`."""
+        values = [table.get(name, _ABSENT) for table, name in self._written]
+        return values + [_contents(cell) for cell in self._written_cells]
+
+    def write(self, values: list[Any]) -> None:
+        for (table, name), value in zip(self._written, values, strict=False):
+            if value is _ABSENT:
+                table.pop(name, None)
+            else:
+                table[name] = value
+        for cell, value in zip(self._written_cells, values[len(self._written) :], strict=True):
+            if value is not _ABSENT:
+                cell.cell_contents = value
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undoes the body's assignments, and its changes to the containers that the code names."""
+        variables = self.read()
+        containers = [(each, each.copy()) for each in self.values() if type(each) in _CONTAINERS]
+        try:
+            yield
+        finally:
+            self.write(variables)
+            for container, saved in containers:
+                if _identities(container) != _identities(saved):
+                    container.clear()
+                    (container.update if hasattr(container, "update") else container.extend)(saved)
+
+    def _methods(self) -> list[Any]:
+        return [each.get(name) for each in self._classes for name in self.attributes | _IMPLICIT]
+
+    def _visit(self, value: Any, is_step: bool = False) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        kind = type(value)
+        if inspect.ismethod(value):
+            parts = [value.__func__, value.__self__]
+        elif kind is functools.partial:
+            parts = [value.func, *value.args, *value.keywords.values()]
+        elif kind is property:
+            parts = [value.fget]
+        else:
+            parts = [inspect.getattr_static(value, "__wrapped__", None)] if callable(value) else []
+        for part in parts:
+            self._visit(part, is_step)
+        if kind is FunctionType:
+            if is_user_file(value.__code__.co_filename) or (is_step and parts == [None]):
+                self._add_function(value)
+        elif kind is ModuleType:
+            if is_user_file(vars(value).get("__file__") or "<built-in>"):
+                self._objects.append(vars(value))
+        elif classes := [vars(each) for each in kind.__mro__ if _is_user_class(each)]:
+            self._classes += classes
+            self._objects.append(getattr(value, "__dict__", {}))
+        elif kind is SimpleNamespace:
+            self._objects.append(vars(value))
+
+    def _add_function(self, function: FunctionType) -> None:
+        code, table = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self._cells += cells.values()
+        for operation, name in _uses(code):
+            if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                self.attributes.add(name)
+            elif operation == "STORE_ATTR":
+                self._assigned.add(name)
+            elif operation == "LOAD_GLOBAL":
+                self._globals.append((table, name))
+            elif operation == "STORE_GLOBAL":
+                self._written.append((table, name))
+            elif operation == "STORE_DEREF" and name in cells:
+                self._written_cells.append(cells[name])
+
+
+def is_drawn_from(value: Any) -> bool:
+    kind = type(value)
+    is_source = issubclass(kind, (Iterator, queue.Queue, queue.SimpleQueue))
+    return is_source and not issubclass(kind, io.IOBase) and not hasattr(kind, "write")
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(code: CodeType) -> frozenset[tuple[str, str]]:
+    instructions = (each for inner in with_nested(code) for each in dis.get_instructions(inner))
+    return frozenset((it.opname, it.argval) for it in instructions if isinstance(it.argval, str))
+
+
+def _is_user_class(kind: type) -> bool:
+    functions = (each for each in vars(kind).values() if type(each) is FunctionType)
+    return any(is_user_file(each.__code__.co_filename) for each in functions)
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return _ABSENT
+
+
+def _identities(container: Any) -> list[int]:
+    items = container.copy()  # Another thread may be changing it.
+    return list(map(id, [*items, *items.values()] if type(items) is dict else items))
