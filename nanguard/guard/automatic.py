@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import TypeVar, cast
 
@@ -12,6 +13,8 @@ S = TypeVar("S", bound=Supervisor)
 
 _supervisors: dict[type[Supervisor], Supervisor] = {}
 _lock = threading.RLock()
+# What integrations have to undo for the automatic guards that they made themselves.
+on_uninstall = contextlib.ExitStack()
 
 
 def automatic_supervisor(kind: type[S]) -> S:
@@ -28,3 +31,4 @@ def dismiss_all() -> None:
         supervisor.close()
         supervisor.dismiss()
         release(supervisor)
+    on_uninstall.close()

@@ -73,6 +73,11 @@ def guard_around(kind: type[G], supervisor: Supervisor) -> G:
     return guard
 
 
+def new_automatic_guard(kind: type[G]) -> G:
+    """A guard for one model of a script that knows nothing of nanguard."""
+    return guard_around(kind, kind._supervisor_type(automatic=True))
+
+
 def require_function(step: object) -> None:
     if not callable(step):
         raise TypeError(f"the step must be a function, not {type(step).__name__}")

@@ -16,6 +16,7 @@ ONLY = [
     "test_rollback_tames_a_rate_that_is_too_high",
     "test_a_loss_scalers_overflows_are_its_own_but_a_bad_batch_is_not",
     "test_backup_and_restore_resumes_the_guard",
+    "test_install_is_slow_to_stop_a_fit_and_uninstall_lets_go_of_the_model",
 ]
 SCRIPT = """
 import pickle

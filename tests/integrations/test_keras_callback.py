@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 
+import nanguard
 from nanguard import NonFiniteError, Policy
 from nanguard.integrations.keras import GuardCallback
 
@@ -251,3 +252,15 @@ def test_a_copy_has_the_same_settings_and_a_guard_of_its_own():
 def test_two_callbacks_are_refused():
     with pytest.raises(ValueError, match="one GuardCallback"):
         fit(make_model(), data(), GuardCallback(), GuardCallback())
+
+
+def test_install_is_slow_to_stop_a_fit_and_uninstall_lets_go_of_the_model(installed):
+    model, bad = make_model(), Policy().patience + 2
+    history = fit(model, data(bad + 2, bad=range(1, bad + 1)))
+    assert history["nanguard/bad_steps"] == [bad]
+    assert {each.action for each in installed} == {"skip"}
+    assert all(np.isfinite(each).all() for each in model.get_weights())
+
+    nanguard.uninstall()
+    assert list(fit(model, data(1, bad=[0]))) == ["loss"]
+    assert np.isnan(model.get_weights()[0]).any()

@@ -14,12 +14,13 @@ from nanguard.backends.tensorflow import Guard, Policy
 
 v1, SGD, NAN = tf.compat.v1, keras.optimizers.SGD, float("nan")
 Failed = tf.errors.InvalidArgumentError
+# Looked up at each call: a function that was taken before `install` stays TensorFlow's own.
 CHECKS = [
-    tf.debugging.check_numerics,
-    tf.debugging.assert_all_finite,
-    v1.check_numerics,
-    v1.debugging.check_numerics,
-    v1.verify_tensor_all_finite,
+    lambda *args: tf.debugging.check_numerics(*args),
+    lambda *args: tf.debugging.assert_all_finite(*args),
+    lambda *args: v1.check_numerics(*args),
+    lambda *args: v1.debugging.check_numerics(*args),
+    lambda *args: v1.verify_tensor_all_finite(*args),
     lambda tensor, message: tf.raw_ops.CheckNumerics(tensor=tensor, message=message),
 ]
 

@@ -81,3 +81,7 @@ def test_autograph_converts_the_users_code_below_a_hook_and_none_of_ours(install
     assert not [
         each for each in converted if each.startswith(("tf__patched", "tf___call", "tf__on_"))
     ]
+
+
+def test_no_patch_waits_for_a_module_that_does_not_exist():
+    assert [each.target for each in PATCHES if each.fires() is None] == []

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import keras
 
+from nanguard.guard.automatic import on_uninstall
+from nanguard.guard.base import new_automatic_guard, supervisor_of
 from nanguard.guard.run import RunSettings
 from nanguard.integrations.keras._callback import (
     BACKENDS,
@@ -14,9 +17,11 @@ from nanguard.integrations.keras._callback import (
     backend,
     put_in_order,
 )
-from nanguard.integrations.keras._link import link_of
+from nanguard.integrations.keras._link import link_of, unlink
 from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK
 from nanguard.integrations.keras._optimizers import optimizers_of
+
+_models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that have trained under `install`
 
 
 class _Attached(GuardCallback):
@@ -30,6 +35,7 @@ def install(settings: RunSettings) -> None:
     if name in BACKENDS:  # the others cannot train
         CALLBACK.apply(settings)
         AUTOMATIC.apply(settings)
+        on_uninstall.callback(_detach_all)
     if name == "tensorflow":  # whose adapter also guards Keras's optimizers outside `fit`
         backend().install_for_keras(settings)
 
@@ -54,5 +60,16 @@ def on_train_on_batch(original: Any, model: keras.Model, *args: Any, **kwargs: A
 
 def _guard_for(model: keras.Model) -> Any:
     """Nothing is guarded twice: a guard that the script has given the model goes on."""
+    _models.add(model)
     known = [*map(backend().guard_of, optimizers_of(model)), link_of(model).guard]
-    return next(filter(None, known), None) or backend().Guard()
+    return next(filter(None, known), None) or new_automatic_guard(backend().Guard)
+
+
+def _detach_all() -> None:
+    while _models:
+        model = _models.pop()
+        guard = link_of(model).guard
+        if guard is not None and supervisor_of(guard).automatic:
+            supervisor_of(guard).close()
+            supervisor_of(guard).dismiss()
+            unlink(model)

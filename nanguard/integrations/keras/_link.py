@@ -32,6 +32,13 @@ def link_of(model: Any) -> Link:
     return vars(model).setdefault("_nanguard_link", Link())
 
 
+def unlink(model: Any) -> None:
+    """Has the model train as if it had never been guarded."""
+    link = vars(model).pop("_nanguard_link")
+    if model.train_function in (None, link.train_function):
+        model.make_train_function(force=True)  # now, since a `fit` may be under way
+
+
 def rebuilt_train_function(model: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
     """What Keras makes of `train_step`, with the options that the model was compiled with."""
     with shadowed(model, "train_step", train_step):

@@ -36,7 +36,7 @@ CONTROL_FLOW_SWITCH = f"{_PYTHON}.ops.control_flow_util:ENABLE_CONTROL_FLOW_V2"
 # Every public sparse cross-entropy, Keras' too, ends in this function.
 CROSS_ENTROPY = f"{_PYTHON}.ops.gen_nn_ops:sparse_softmax_cross_entropy_with_logits"
 KERAS_WRITE = "_direct_assign"  # `assign` is also called in stateless scopes, and writes nothing
-KERAS_BACKEND = "keras.src.backend.tensorflow.core"  # not imported where Keras runs on another
+KERAS_BACKEND = "keras.src.backend.tensorflow"  # the module that defines `Variable` has moved
 VARIABLE_WRITES = [
     f"{owner.__module__}:{owner.__name__}.{name}"
     for owner in (
