@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import logging
 import os
 import re
@@ -6,23 +7,26 @@ import subprocess
 import sys
 import textwrap
 import traceback
+from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import nanguard
 from nanguard.reporting.failures import WarnOnError
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # A borrowed GPU machine may lack it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 # A guard sums up when it is collected, which may be in any later test. Subprocesses test that.
 logging.getLogger("nanguard").addFilter(lambda record: " in this run: " not in record.getMessage())
@@ -37,10 +41,23 @@ def pytest_addoption(parser):
         choices=ADAPTERS,
         help="run the contract suite for this adapter only, and import no other framework",
     )
+    parser.addoption(
+        "--device",
+        choices=("standin", "cuda"),
+        help="put PyTorch's tensors on the stand-in GPU or a real one, and run tests/device",
+    )
 
 
 def pytest_configure(config):
     config.adapters = config.getoption("adapter") or ADAPTERS
+    os.environ["TEST_DEVICE"] = "cuda" if config.getoption("device") else "cpu"
+    if config.getoption("device") == "standin":
+        sys.path.append(str(Path(__file__).with_name("fakecuda")))
+        importlib.import_module("fakecuda")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.match("tests/device") and not config.getoption("device")) or None
 
 
 @pytest.fixture(autouse=True)

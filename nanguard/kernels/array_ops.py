@@ -18,9 +18,10 @@ def scan(
     arrays: Sequence[Any],
     reduce: Callable[[Any], Any],
     download: Callable[[list[Any]], Sequence[Sequence[float]]],
+    piece: int = LARGEST_PIECE,
 ) -> list[Figures]:
     """Reduce each piece of each real array on its device, then download all the rows at once."""
-    reduced = [[reduce(piece) for piece in _pieces(array)] for array in arrays]
+    reduced = [list(map(reduce, _pieces(array, min(piece, LARGEST_PIECE)))) for array in arrays]
     pending = [row for rows in reduced for row in rows]
     downloaded = iter(download(pending) if pending else ())
     return [combine([_figures(next(downloaded)) for _ in rows]) for rows in reduced]
@@ -32,11 +33,16 @@ def reduce_piece(xp: Any, values: Any, is_float64: bool) -> Any:
     counts = [xp.asarray(xp.count_nonzero(test), dtype=values.dtype) for test in tests]
     magnitudes = xp.where(xp.isfinite(values), xp.abs(values), xp.zeros_like(values))
     absmax = xp.max(magnitudes)
+    scale = scale_for(xp, absmax, is_float64)
+    return xp.stack([*counts, absmax, xp.sum(xp.square(magnitudes * scale)), scale])
+
+
+def scale_for(xp: Any, absmax: Any, is_float64: bool) -> Any:
+    """What to multiply values by, so that their squares neither overflow nor underflow."""
     # Not 1 / absmax, which is subnormal for the largest values, and so zero on most devices.
     limit, factor = _SCALING[is_float64]
     one = xp.ones_like(absmax)
-    scale = xp.where(absmax > limit, one / factor, xp.where(absmax < 1 / limit, one * factor, one))
-    return xp.stack([*counts, absmax, xp.sum(xp.square(magnitudes * scale)), scale])
+    return xp.where(absmax > limit, one / factor, xp.where(absmax < 1 / limit, one * factor, one))
 
 
 def _figures(row: Sequence[float]) -> Figures:
@@ -44,13 +50,13 @@ def _figures(row: Sequence[float]) -> Figures:
     return int(nan), int(posinf), int(neginf), absmax, max(math.sqrt(squares) / scale, absmax)
 
 
-def _pieces(array: Any) -> Iterator[Any]:
+def _pieces(array: Any, largest: int) -> Iterator[Any]:
     shape = tuple(array.shape)
     size = math.prod(shape)
-    if size <= LARGEST_PIECE:
+    if size <= largest:
         yield from [array] if size else []
         return
     axis = next(axis for axis, length in enumerate(shape) if length > 1)
-    step = max(1, LARGEST_PIECE // (size // shape[axis]))
+    step = max(1, largest // (size // shape[axis]))
     for start in range(0, shape[axis], step):
-        yield from _pieces(array[(slice(None),) * axis + (slice(start, start + step),)])
+        yield from _pieces(array[(slice(None),) * axis + (slice(start, start + step),)], largest)

@@ -32,6 +32,15 @@ def skip_where_only_protected(request):
             pytest.skip("this release of the framework is protected, but not explained")
 
 
+@pytest.fixture(autouse=True)
+def default_device(request):
+    if request.config.getoption("device") and "torch" in request.config.adapters:
+        with importlib.import_module("torch").device("cuda"):
+            yield
+    else:
+        yield
+
+
 @pytest.fixture
 def MainRun(adapter):
     return next(iter(harness_of(adapter).RUNS.values()))

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,8 @@ from harness import FEATURES, Probe, Run
 
 from nanguard.backends.torch import Guard, clip_by_global_norm
 from nanguard.backends.torch._internals.versions import CAN_TRACE, GradScaler
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
 class Model(torch.nn.Module):
@@ -23,11 +27,14 @@ class Model(torch.nn.Module):
 class Loop(Run):
     Guard = Guard
     framework = "torch"
+    fused = False
 
     def __init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True):
         self.model = Model()
         kind = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[optimizer]
-        self.optimizer = kind(self.model.parameters(), lr=lr)
+        self.optimizer = kind(
+            self.model.parameters(), lr=lr, **({"fused": True} if self.fused else {})
+        )
         self.observe = guard.observe if guard and not watch else lambda loss: loss
         if guard:
             guard.protect(self.optimizer, self.model)
@@ -48,12 +55,12 @@ class Loop(Run):
         self.train(*map(torch.tensor, batch))
 
     def weights(self):
-        return [each.detach().numpy().copy() for each in self.model.parameters()]
+        return [each.detach().cpu().numpy().copy() for each in self.model.parameters()]
 
     def state(self):
         moments = [value for state in self.optimizer.state.values() for value in state.values()]
         tensors = *self.model.state_dict().values(), *moments
-        return [each.numpy().copy() for each in tensors if each is not None]
+        return [each.cpu().numpy().copy() for each in tensors if each is not None]
 
     def set_lr(self, lr):
         self.optimizer.param_groups[0]["lr"] = lr
@@ -65,6 +72,12 @@ class Loop(Run):
 class Closure(Loop):
     def update(self, *batch):
         return self.optimizer.step(lambda: self.differentiate(*batch))
+
+
+class Fused(Loop):
+    """On a GPU, its steps are decided there."""
+
+    fused = True
 
 
 class LoopProbe(Probe):
@@ -79,7 +92,7 @@ class LoopProbe(Probe):
             self.optimizer = torch.optim.Adam([self.w], lr=1.0, eps=adam_epsilon)
         if loss_scale and not hasattr(torch.amp, "GradScaler"):
             pytest.skip("this release scales losses on CUDA only")
-        self.scaler = GradScaler("cpu", loss_scale) if loss_scale else GradScaler(enabled=False)
+        self.scaler = GradScaler(DEVICE, loss_scale) if loss_scale else GradScaler(enabled=False)
         guard.protect(self.optimizer)
 
     def step(self, gradient, observe=()):
@@ -88,20 +101,20 @@ class LoopProbe(Probe):
         for loss in observe:
             self.guard.observe(loss)
         copy = self.w.clone()
-        copy.register_hook(lambda ones: ones * torch.tensor(gradient))
+        copy.register_hook(lambda ones: ones * torch.tensor(gradient, device=DEVICE))
         self.scaler.scale(copy.sum()).backward()
         if self.max_norm:
             clip_by_global_norm([self.w], self.max_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return self.w.detach().numpy().copy()
+        return self.w.detach().cpu().numpy().copy()
 
 
 EXPLAINS = CAN_TRACE
 PROBES = {"loop": LoopProbe}
-RUNS = {"loop": Loop, "closure": Closure}
+RUNS = {"loop": Loop, "closure": Closure} | ({"fused": Fused} if DEVICE == "cuda" else {})
 
 
 def clip(arrays, max_norm):
     clipped, norm = clip_by_global_norm([torch.tensor(np.array(each)) for each in arrays], max_norm)
-    return [each.numpy() for each in clipped], float(norm)
+    return [each.cpu().numpy() for each in clipped], float(norm)

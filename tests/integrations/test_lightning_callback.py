@@ -2,6 +2,7 @@ import copy
 import csv
 import json
 import math
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ from nanguard.patching import patches
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 ROW = 2
+DEVICE = os.environ["TEST_DEVICE"]
 
 
 class Model(pl.LightningModule):
@@ -85,7 +87,8 @@ def fit(model, data, *callbacks, resume=None, **options):
     saving = any(isinstance(each, ModelCheckpoint) for each in callbacks)
     trainer = pl.Trainer(
         **{"max_epochs": 1, **quiet, **options},
-        accelerator="cpu",
+        accelerator=DEVICE,
+        devices=1,
         callbacks=list(callbacks),
         enable_checkpointing=saving,
     )
@@ -130,11 +133,11 @@ def test_a_bad_batch_is_skipped_whole_and_explained(options):
 
 
 def test_a_loss_scaler_overflows_in_peace_and_a_bad_input_is_explained():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**22)
     model, callback, data = Model(), GuardCallback(), batches(14)
     data[12][0][ROW] = math.nan
 
-    fit(model, data, callback, plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    fit(model, data, callback, plugins=MixedPrecision("16-mixed", DEVICE, scaler))
 
     (incident,) = callback.guard.incidents
     assert (incident.step, incident.diagnosis.cause) == (12, "bad-input")

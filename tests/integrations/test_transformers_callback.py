@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from nanguard.patching import patches
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 BATCH, ROW = 3, 1
+DEVICE = os.environ["TEST_DEVICE"]
 
 
 class Weighted(Trainer):
@@ -53,7 +55,8 @@ def make(folder, data, *callbacks, kind=Weighted, dropout=0.0, **options):
         learning_rate=0.01,
         remove_unused_columns=False,
         disable_tqdm=True,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
+        dataloader_pin_memory=False,
         **{**defaults, **options},
     )
     trainer = kind(model, arguments, train_dataset=data, callbacks=list(callbacks))
@@ -115,7 +118,7 @@ def test_accelerates_loss_scaler_overflows_in_peace(tmp_path):
     data[4 * BATCH + ROW]["weight"] = math.nan
     trainer = make(tmp_path, data, callback)
     # accelerate makes a scaler only on a GPU.
-    trainer.accelerator.scaler = scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    trainer.accelerator.scaler = scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**127)
     trainer.accelerator.unscale_gradients = lambda: scaler.unscale_(trainer.optimizer.optimizer)
     trainer.model.lm_head.register_forward_hook(lambda *call: call[2] * 2.0**6)
 

@@ -1,4 +1,3 @@
-import pyopencl as cl
 import pytest
 import scan_kernel_runners
 
@@ -7,6 +6,8 @@ from nanguard.kernels import cpu
 
 @pytest.fixture(scope="session")
 def queue():
+    import pyopencl as cl
+
     return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
 
 

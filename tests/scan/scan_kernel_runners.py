@@ -5,9 +5,8 @@ import ctypes
 import subprocess
 
 import numpy as np
-import pyopencl as cl
 
-from nanguard.kernels import _cpu, cuda, device, figures, formats, numpy_scan, opencl
+from nanguard.kernels import cuda, device, figures, formats, numpy_scan
 
 # Enough of CUDA for the host's compiler to build the kernel's CUDA dialect, one thread a block.
 CUDA_ON_THE_HOST = """
@@ -40,6 +39,8 @@ HOST_MEMORY = cuda.Framework(
 
 
 def by_extension(vector):
+    from nanguard.kernels import _cpu
+
     def run(arrays):
         _cpu.select_instructions(vector)
         try:
@@ -55,6 +56,10 @@ def by_numpy(arrays):
 
 
 def by_opencl(queue, group, options=()):
+    import pyopencl as cl
+
+    from nanguard.kernels import opencl
+
     kernel = opencl.Kernel(queue.context, queue.device, group, options)
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
 

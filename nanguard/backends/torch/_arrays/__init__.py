@@ -13,6 +13,7 @@ import torch
 from nanguard.backends.torch._arrays.deferred import collect, scan_later
 from nanguard.backends.torch._arrays.device import CUDA, PLAIN_TYPES
 from nanguard.backends.torch._arrays.values import FORMATS, is_on_host, local, numpy_view
+from nanguard.backends.torch._internals import versions
 from nanguard.core.frameworks import Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import cpu, cuda
@@ -84,6 +85,6 @@ def devices() -> Iterator[Device]:
     paths = [cpu.scan_path()]
     paths += [cuda.scan_path(CUDA, gpu) for gpu in range(torch.cuda.device_count())]
     for kind in ("mps", "xpu"):
-        count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
+        count = versions.device_count(kind)
         paths += [ScanPath(f"{kind}:{index}", "torch operations") for index in range(count)]
     return (Device(path, functools.partial(upload, path.device)) for path in paths)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
 from nanguard.backends.torch._arrays.device import CODES, PLAIN_TYPES
+from nanguard.backends.torch._internals import inside_transform
 from nanguard.kernels import cpu, formats
 from nanguard.kernels.figures import Figures, unpack
 
+_KIND = operator.attrgetter("device", "dtype", "layout", "is_nested")
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -53,6 +56,24 @@ def stored_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
             f"cannot scan {name or 'the tensor'}: it is on the meta device, or its storage is freed"
         )
     return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def alike_on_a_gpu(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The values of ordinary tensors that share a GPU and a dtype, or else nothing.
+
+    Gradients are mostly so, and `stored_values` for each takes longer than the GPU's work.
+    """
+    if not (tensors and tensors[0].is_cuda) or inside_transform():
+        return ()
+    if not set(map(type, tensors)).issubset(PLAIN_TYPES):
+        tensors = list(map(local, tensors))
+    kind = _KIND(tensors[0])
+    if kind[1] not in CODES or kind[2:] != (torch.strided, False):
+        return ()
+    if not set(map(type, tensors)).issubset(PLAIN_TYPES) or set(map(_KIND, tensors)) != {kind}:
+        return ()
+    has_data = all(each.numel() and each.untyped_storage().nbytes() for each in tensors)
+    return tensors if has_data else ()
 
 
 def is_on_host(values: torch.Tensor) -> bool:
