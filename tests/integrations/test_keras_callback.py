@@ -219,6 +219,7 @@ def test_a_state_of_the_first_version_is_still_read(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["{", '{"version": 99}'])
+@pytest.mark.own_failure
 def test_a_state_that_cannot_be_read_costs_only_a_warning(tmp_path, text, messages):
     model = model_loaded_with(text, tmp_path)
 
