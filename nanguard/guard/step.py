@@ -35,6 +35,10 @@ class StepCall:
             call = call._outer
         return call
 
+    def stands_in_for(self, source: object) -> bool:
+        """Whether this is a replay that answers draws from `source` itself, and takes nothing."""
+        return False
+
     def __enter__(self: C) -> C:
         self._outer, thread.call = thread.call, self
         return self

@@ -62,7 +62,8 @@ def _around_next(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]
     """The run loses nothing to `next(model.parameters())`, or to an iterator of the call's own."""
 
     def patched(source: Any, /, *default: Any) -> Any:
-        if sys.getrefcount(source) > _UNSHARED and not _is_local(source, sys._getframe(1)):
+        shared = sys.getrefcount(source) > _UNSHARED and not _is_local(source, sys._getframe(1))
+        if shared and not (thread.call is not None and thread.call.stands_in_for(source)):
             return hook(original, source, *default)
         return original(source, *default)
 

@@ -71,11 +71,15 @@ class StepInfo:
 
 
 @contextlib.contextmanager
-def replay_sandbox(before: RandomState | None = None) -> Iterator[None]:
+def replay_sandbox(
+    before: RandomState | None = None, *, draws_kept: bool = False
+) -> Iterator[None]:
     """Runs its body silently from the state `before`, and then puts back the generators and the
-    variables that the step names. Other threads are heard as usual."""
+    variables that the step names. Other threads are heard as usual. With `draws_kept`, the
+    adapter has what the step drew, and gives it that again."""
     before = before or RandomState([])
-    if before.effects is not None and before.effects.draws_data():  # as its names stand now
+    # The step's names are read as they stand now.
+    if not draws_kept and before.effects is not None and before.effects.draws_data():
         raise Abandoned("running the step again would take data away from the run")
     after = RandomState([random, np.random, *before.generators])
     variables = before.effects.preserved() if before.effects else contextlib.nullcontext()

@@ -74,7 +74,7 @@ class Replay(StepCall):
         function, args, kwargs = plan.call
         if isinstance(function, tf.types.experimental.PolymorphicFunction):
             args, kwargs = as_traced(function, args, kwargs)
-        with replay_sandbox(plan.random), self._sandbox():
+        with replay_sandbox(plan.random, draws_kept=bool(plan.draws)), self._sandbox():
             for variable, value in plan.start:
                 variable.assign(value)
             named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)
@@ -113,6 +113,9 @@ class Replay(StepCall):
         if self._updates_left < 0:
             tracing.mark_update(self._recorder, update)
             self._end()
+
+    def stands_in_for(self, source: object) -> bool:
+        return isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator)
 
     def draw(self) -> Any:
         """Stands in for an iterator, whose next batch belongs to the run."""
