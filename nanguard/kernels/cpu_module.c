@@ -210,5 +210,10 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__cpu(void) {
     for (int i = 0; i < NAME_COUNT; i++)
         if (!(names[i] = PyUnicode_InternFromString(spellings[i]))) return NULL;
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* Otherwise importing it would turn the GIL back on, for the whole of the user's program. */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
 }

@@ -32,9 +32,10 @@ def logged(folder):
 
 def test_a_signal_is_handled_after_the_state_is_back(tmp_path):
     spoilt, seen = [], []
+    keep = spoilt.append  # A replay would put the list itself back.
 
     def send(weights):
-        spoilt.append(weights)
+        keep(weights)
         signal.raise_signal(signal.SIGUSR1)
 
     def handler(*_):
@@ -59,9 +60,10 @@ def test_an_interrupted_explanation_leaves_the_incident_in_the_log(tmp_path):
 
 def test_the_log_has_the_incident_during_the_replay_and_once_after_it(tmp_path):
     during = []
+    keep = during.extend
 
     def look(_):
-        during.extend(logged(tmp_path))
+        keep(logged(tmp_path))
         with (tmp_path / "incidents.jsonl").open("a") as log:
             print('{"step": "of another process"}', file=log)
 

@@ -126,9 +126,11 @@ def test_the_librarys_error_has_no_frame_of_ours(library):
 def test_the_sandbox_silences_its_own_thread_alone(capsys):
     assert all(each.fires() for each in sandbox.PATCHES)
     stream = sys.stdout
+    go = threading.Event()
+    other = threading.Thread(target=lambda: go.wait() and print("live"))
+    other.start()
     with sandbox.replay_sandbox():
         print("replayed")
-        other = threading.Thread(target=print, args=["live"])
-        other.start()
+        go.set()
         other.join()
     assert (capsys.readouterr().out, sys.stdout) == ("live\n", stream)

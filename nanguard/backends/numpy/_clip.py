@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from nanguard.core.rules import clip_factor
@@ -21,9 +23,29 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> tuple[Tree, float]:
     names, arrays = flatten(grads)
     scanned = scan_arrays(names, arrays)
     factor = clip_factor(scanned, max_norm)
-    # `deepcopy` rebuilds any container, and takes the leaves from its memo.
     clipped = {id(array): _scaled(array, factor) for array in arrays}
-    return copy.deepcopy(grads, clipped), scanned.norm
+    return _rebuilt(grads, clipped), scanned.norm
+
+
+def _rebuilt(node: Any, leaves: dict[int, Any]) -> Any:
+    """`deepcopy` takes arrays from its memo, but since Python 3.14 it does not look for floats."""
+    if id(node) in leaves:
+        return leaves[id(node)]
+    if isinstance(node, tuple):
+        return getattr(node, "_make", type(node))([_rebuilt(each, leaves) for each in node])
+    if isinstance(node, dict | list):
+        result = copy.copy(node)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            result[key] = _rebuilt(child, leaves)
+    elif dataclasses.is_dataclass(type(node)):
+        result = copy.copy(node)
+        for each in dataclasses.fields(node):
+            object.__setattr__(result, each.name, _rebuilt(getattr(node, each.name), leaves))
+    elif isinstance(node, SimpleNamespace):
+        return SimpleNamespace(**_rebuilt(vars(node), leaves))
+    else:
+        return copy.deepcopy(node, leaves)
+    return result
 
 
 def _scaled(array: Any, factor: float) -> Any:
