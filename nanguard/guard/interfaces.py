@@ -12,6 +12,7 @@ from nanguard.core.decision import Decision
 from nanguard.core.incident import Diagnosis
 from nanguard.core.measurements import Fault, Measurements
 from nanguard.diagnosis.trace import Trace
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 
@@ -95,6 +96,10 @@ class Replayable:
 
     def replay(self) -> Trace | None:
         """Runs the step again under a recorder, and leaves no mark on the run."""
+        return None
+
+    def rerun(self, trial: Trial) -> Trace | None:
+        """Like `replay`, with the trial's edited source in place of the user's."""
         return None
 
     def explaining(self) -> contextlib.AbstractContextManager[object]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shlex
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from nanguard.core.incident import Diagnosis, Incident, NonFiniteError, printable
@@ -19,6 +18,8 @@ from nanguard.diagnosis.trace import Trace
 from nanguard.guard import run
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.tracker import Tracker, WeightSaver
+from nanguard.remedies.diff import how_to_apply
+from nanguard.remedies.search import Patches
 from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
 from nanguard.reporting.reporter import Batch, Reporter
@@ -50,6 +51,7 @@ class Publisher:
         self._reporter = reporter
         self._warn_on_error = warn_on_error
         self._investigator = Investigator(framework)
+        self._patches = Patches(framework)
         self._has_saved_weights = False
 
     def publish(
@@ -92,23 +94,28 @@ class Publisher:
     def _explain(
         self, pending: PendingIncident, source: Replayable, explanation: _Explanation
     ) -> None:
-        def replay() -> Trace | None:
+        def limited(run: Callable[..., Trace | None], *args: object) -> Trace | None:
             if explanation.logged is None:  # A replay may be killed for its time or its memory.
                 explanation.logged = self._incident(pending, None, None)
                 self._reporter.log(explanation.logged)
                 text = f"explaining step {pending.step}, for {limits.TIME_LIMIT:g} seconds at most"
                 explanation.stack.enter_context(limits.limited(functools.partial(say, text)))
-            return source.replay()
+            return run(*args)
 
+        replay, rerun = (functools.partial(limited, run) for run in (source.replay, source.rerun))
         try:
             with self._warn_on_error("the diagnosis"):
                 can_replay = pending.policy.replay and source.can_replay()
                 explanation.diagnosis = found = self._investigator.explain(
                     pending, source.recorded(), replay if can_replay else None
                 )
-                explanation.diagnosis = found and source.complete(found)
+                explanation.diagnosis = found = found and source.complete(found)
+                # In a run that is diverging, an edit would only put off the end.
+                if found and can_replay and pending.divergence is None:
+                    explanation.diagnosis = replace(found, patch=self._patches.find(found, rerun))
         except limits.Abandoned as reason:
-            explanation.given_up = f"the explanation was given up: {reason}"
+            task = "the search for a patch" if explanation.diagnosis else "the explanation"
+            explanation.given_up = f"{task} was given up: {reason}"
         if explanation.diagnosis is None:
             explanation.diagnosis = self._investigator.explain(pending, None, None)
 
@@ -121,7 +128,7 @@ class Publisher:
             notes["or"] = f"{option} goes back to a snapshot, and tries a lower rate"
         if diagnosis.patch:
             path = self._reporter.save_patch(f"{pending.run}-step{pending.step}", diagnosis.patch)
-            notes["apply"] = f"git apply {shlex.quote(str(path))}" if path else None
+            notes["apply"] = how_to_apply(diagnosis.file or "", path) if path else None
         return notes
 
     def _save_weights(self, run_id: str, save: WeightSaver | None) -> str | None:

@@ -104,7 +104,8 @@ def traced(function: Any) -> Any:
     if not isinstance(function, type) and _is_users(type(function).__call__):
         return MethodType(traced(type(function).__call__), function)
     if _is_users(function):
-        return rewritten(function, _HOOK) or functools.partial(recorder.run_unseen, function)
+        copy = rewritten(function, _HOOK, recorder.trial)
+        return copy or functools.partial(recorder.run_unseen, function)
     return _as_one_operation(recorder, function) if _is_numeric(function) else function
 
 

@@ -17,6 +17,7 @@ from nanguard.core.tree import leaves
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Record, Remap, Trace, Value
 from nanguard.guard.replay.recorder import Recorder
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.failures import WarnOnError
 
 _FLAG_CAUSES = {"divide": "singularity", "overflow": "overflow", "invalid": "domain"}
@@ -29,6 +30,7 @@ class NumpyRecorder(Recorder):
         self, params: Sequence[Any], warn_on_error: WarnOnError | None = None, *, undo: bool = False
     ) -> None:
         super().__init__(Trace("numpy"), warn_on_error)
+        self.trial: Trial | None = None  # whose edited functions are to run
         self.values = Values(self.trace, params)
         self._overwritten: list[tuple[np.ndarray, np.ndarray]] | None = [] if undo else None
         self._first_error: tuple[str, Site | None] | None = None

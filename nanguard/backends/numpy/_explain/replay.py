@@ -14,6 +14,7 @@ from nanguard.guard.losses import find_loss
 from nanguard.guard.replay.sandbox import StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
 from nanguard.guard.supervisor import Supervisor
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 
@@ -40,13 +41,18 @@ class NumpyReplay(Replayable):
     def can_replay(self) -> bool:
         return not self._draws_data and self._on_host()
 
-    def replay(self) -> Trace | None:
+    def rerun(self, trial: Trial) -> Trace | None:
+        with trial.running():
+            return self.replay(trial)
+
+    def replay(self, trial: Trial | None = None) -> Trace | None:
         params = [gate.params for gate in self._gates]
         now = Snapshot(params)
         try:
             for gate in self._gates:
                 gate.undo()
             recorder = NumpyRecorder(params, self._warn_on_error, undo=True)
+            recorder.trial = trial
             with replay_sandbox(self._random_state), recorder:
                 result = traced(self._function)(*self._args, **self._kwargs)
                 recorder.conclude(find_loss(result), params)

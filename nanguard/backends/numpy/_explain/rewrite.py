@@ -10,20 +10,25 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+from nanguard.remedies.code import bind, compiled, member, twins
+from nanguard.remedies.source import parse
+from nanguard.remedies.trial import Trial
 
 _PLACEHOLDER = "\0nanguard hook"
 _VIEW_ATTRIBUTES = ("T", "mT", "real")
 
 
-def rewritten(function: FunctionType, hook: object) -> FunctionType | None:
+def rewritten(function: FunctionType, hook: object, trial: Trial | None) -> FunctionType | None:
     """None if the source is missing, or is no longer what the function was compiled from."""
-    code = _rewritten_code(function.__code__, function.__code__.co_filename, hook)
+    old = function.__code__
+    code = _edited_codes(trial, hook).get(old) if trial else None
+    code = code or _rewritten_code(old, old.co_filename, hook)
     if code is None:
         return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)
     copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -36,8 +41,15 @@ def _rewritten_code(code: CodeType, file: str, hook: object) -> CodeType | None:
         return code  # defined inside a function that was rewritten
     for plain, hooked in _compile_both(file, _source_of(file)):
         if _fingerprint(plain) == _fingerprint(code):
-            return _bind(hooked, hook)
+            return bind(hooked, _PLACEHOLDER, hook)
     return None
+
+
+@functools.lru_cache(maxsize=1)
+def _edited_codes(trial: Trial, hook: object) -> dict[CodeType, CodeType]:
+    source = trial.source.original
+    hooked = bind(trial.bind(_compile_hooked(trial.tree(), source.file)), _PLACEHOLDER, hook)
+    return dict(twins(compiled(source.text, source.file), hooked))
 
 
 def _source_of(file: str) -> str:
@@ -49,36 +61,18 @@ def _source_of(file: str) -> str:
 @functools.lru_cache(maxsize=32)
 def _compile_both(file: str, source: str) -> list[tuple[CodeType, CodeType]]:
     try:
-        tree = ast.fix_missing_locations(_Hooking().visit(ast.parse(source)))
-        plain, hooked = (compile(each, file, "exec", dont_inherit=True) for each in (source, tree))
+        return twins(compiled(source, file), _compile_hooked(parse(source), file))
     except (SyntaxError, ValueError):
         return []
-    by_place: dict[tuple[str, int], list[CodeType]] = {}
-    for code in _nested(hooked):
-        by_place.setdefault((code.co_name, code.co_firstlineno), []).append(code)
-    places = ((code, by_place.get((code.co_name, code.co_firstlineno))) for code in _nested(plain))
-    return [(code, twins.pop(0)) for code, twins in places if twins]
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
+def _compile_hooked(tree: ast.Module, file: str) -> CodeType:
+    return compiled(ast.fix_missing_locations(_Hooking().visit(tree)), file)
 
 
 def _fingerprint(code: CodeType) -> tuple[Any, ...]:
     constants = [repr(each) for each in code.co_consts if not isinstance(each, CodeType)]
     return code.co_name, code.co_firstlineno, code.co_names, code.co_varnames, constants
-
-
-def _bind(code: CodeType, hook: object) -> CodeType:
-    def bound(constant: Any) -> Any:
-        if isinstance(constant, CodeType):
-            return _bind(constant, hook)
-        return hook if isinstance(constant, str) and constant == _PLACEHOLDER else constant
-
-    return code.replace(co_consts=tuple(map(bound, code.co_consts)))
 
 
 class _Hooking(ast.NodeTransformer):
@@ -126,7 +120,7 @@ class _Hooking(ast.NodeTransformer):
             update = _hook(node, "update", operation, current, node.value)
             return ast.copy_location(ast.Assign([target], update), node)
         if isinstance(target, ast.Subscript):
-            key = ast.Subscript(_member("key"), target.slice, ast.Load())
+            key = ast.Subscript(member(_PLACEHOLDER, "key"), target.slice, ast.Load())
             update = _hook(node, "update_item", operation, target.value, key, node.value)
         elif not target.attr.startswith("__"):  # the compiler alone can mangle such a name
             name = ast.Constant(target.attr)
@@ -146,12 +140,8 @@ def _name_of(operator: ast.AST) -> ast.Constant:
     return ast.Constant(type(operator).__name__)
 
 
-def _member(name: str) -> ast.Attribute:
-    return ast.Attribute(ast.Constant(_PLACEHOLDER), name, ast.Load())
-
-
 def _hook(node: ast.AST, method: str, *arguments: ast.expr) -> ast.Call:
-    member = _member(method)
-    member.lineno = member.end_lineno = node.lineno  # type: ignore[attr-defined]
-    member.col_offset = member.end_col_offset = 0
-    return ast.copy_location(ast.Call(member, list(arguments), []), node)
+    called = member(_PLACEHOLDER, method)
+    called.lineno = called.end_lineno = node.lineno  # type: ignore[attr-defined]
+    called.col_offset = called.end_col_offset = 0
+    return ast.copy_location(ast.Call(called, list(arguments), []), node)

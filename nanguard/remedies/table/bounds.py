@@ -1,0 +1,148 @@
+"""Remedies that keep an argument inside its domain, or away from a pole.
+
+They bound it rather than add to it, which leaves healthy values as they are, bit for bit, and
+gives the bad ones a gradient of 0 instead of a huge one.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from nanguard.remedies.fault import Fault, Remedy, axis_of, keep_of
+from nanguard.remedies.observed import Observed
+from nanguard.remedies.syntax import Op
+
+# In the order of trying. A later one is for healthy values that the earlier would change.
+_EPSILONS = {"float16": ("1e-4",), "": ("1e-12", "1e-30")}
+_DENOMINATORS = {"float16": ("1e-4",), "": ("1e-8", "1e-16")}
+_MARGINS = {"float16": ("1e-3",), "bfloat16": ("1e-2",), "float64": ("1e-12",), "": ("1e-6",)}
+_EXPONENTS = {"float16": ("10.0", "5.0"), "": ("15.0", "10.0", "30.0", "80.0")}
+_ROUNDING_ERROR = 0.02  # further outside (-1, 1), the argument is no cosine that was rounded
+# These are steep at their edges, so their results are compared as their arguments.
+_INVERSES = {"acos": np.cos, "asin": np.sin, "atanh": np.tanh}
+
+
+def sized(table: dict[str, tuple[str, ...]], held: Observed) -> tuple[str, ...]:
+    return table.get(held.dtype, table[""])
+
+
+def _may_bound(fault: Fault, held: Observed, low: float, high: float = math.inf) -> bool:
+    """Data that lies outside the domain is bad data, unless the code means to leave it out."""
+    inside = low - 1e-5 <= held.low and held.high <= high + 1e-5
+    return inside or fault.learned or fault.cause == "masked-branch"
+
+
+def floor(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """For roots, fractional powers and logarithms."""
+    x, held = op.args[0], fault.array(op.args[0])
+    exponent = fault.syntax.number(op.arg(1, "exponent", "y")) if op.name == "pow" else 0.5
+    whole = exponent is not None and exponent >= 0 and exponent.is_integer()
+    if held is None or whole or isinstance(op.node, ast.AugAssign):
+        return
+    # The log of data that is 0 has a meaning only for probabilities, as in 0 * log(0).
+    if _may_bound(fault, held, 0, 1 if op.name.startswith("log") else math.inf):
+        for low in sized(_EPSILONS, held):
+            yield Remedy(low, [(x, fault.write("floor", x=x, low=low))], [op.node], edges=[0])
+
+
+def floor_above_one(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """For log1p, whose domain begins at -1, and acosh, whose domain begins at 1."""
+    x, held, start = op.args[0], fault.array(op.args[0]), -1 if op.name == "log1p" else 1
+    if held and _may_bound(fault, held, start):
+        for margin in sized(_MARGINS, held):
+            new = fault.write("floor", x=x, low=f"{start} + {margin}")
+            yield Remedy(margin, [(x, new)], [op.node], edges=[0])
+
+
+def clip(fault: Fault, op: Op) -> Iterator[Remedy]:
+    x, held, start = op.args[0], fault.array(op.args[0]), 0 if op.name == "logit" else -1
+    if held is None:
+        return
+    excess = max(start - held.low, held.high - 1)
+    if excess > _ROUNDING_ERROR and fault.cause != "masked-branch":
+        return
+    # A bound that the user has set just at the edge is moved inward.
+    bounded = fault.syntax.op(x)
+    if bounded and bounded.name in ("clamp", "clip", "clip_by_value"):
+        limits = [*bounded.args[1:], *bounded.keywords.values()]
+        x = bounded.args[0] if list(map(fault.syntax.number, limits)) == [start, 1] else x
+    for margin in sized(_MARGINS, held):
+        low = f"-1 + {margin}" if start else margin
+        new = fault.write("clip", x=x, low=low, high=f"1 - {margin}")
+        yield Remedy(margin, [(op.args[0], new)], [op.node], scale=_INVERSES.get(op.name))
+
+
+def cap(fault: Fault, op: Op) -> Iterator[Remedy]:
+    x, held = op.args[0], fault.array(op.args[0])
+    masked = fault.cause == "masked-branch"
+    for high in sized(_EXPONENTS, held) if held and (fault.learned or masked) else ():
+        word = "clip" if op.name in ("sinh", "cosh") else "cap"
+        new = fault.write(word, x=x, low=f"-{high}", high=high)
+        yield Remedy(high, [(x, new)], [op.node], caps=not masked)
+
+
+def denominator(fault: Fault, op: Op) -> Iterator[Remedy]:
+    x = op.args[0 if op.name == "reciprocal" else -1]
+    held = fault.held(x)
+    if held is None or fault.syntax.number(x) is not None:
+        return
+    if not held.is_array:
+        changes = [("count", fault.write("$max({x}, 1)", x=x))] if held.dtype == "int" else []
+    elif not held.is_float:
+        changes = [("count", fault.write("floor", x=x, low="1"))] if held.low >= 0 else []
+    else:
+        template = "floor" if held.low >= 0 else "{x} + {low}"
+        changes = [(low, fault.write(template, x=x, low=low)) for low in sized(_DENOMINATORS, held)]
+    for kind, new in changes:
+        yield Remedy(kind, [(x, new)], [op.node])
+
+
+def root_in_denominator(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """A floor under the root mends both the division and the root's own derivative."""
+    root = fault.syntax.match(op.args[-1], "norm", "std", "sqrt", "pow")
+    if root is None or (fault.spelling.dialect in ("torch", "numpy") and root.name == "norm"):
+        return
+    for remedy in (floor if root.name in ("sqrt", "pow") else spread)(fault, root):
+        yield remedy._replace(watched=[op.node], edges=())
+
+
+def spread(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """A norm or a standard deviation is written as a root, to put a floor under that."""
+    x, held = op.args[0], fault.array(op.node)
+    if held is None:
+        return
+    if op.name == "std":
+        options = "".join(f", {fault.spelling.text(each)}" for each in op.args[1:])
+        options += "".join(f", {k}={fault.spelling.text(v)}" for k, v in op.keywords.items())
+        square = fault.write("var", options, x=x)
+    else:
+        order = op.arg(1, "p", "ord")
+        if order and ast.unparse(order) not in ("2", "2.0", "None", "'fro'", "'euclidean'"):
+            return
+        keep = op.arg(3) or keep_of(op._replace(args=[]))
+        options = fault.spelling.options(axis_of(op, 2), keep)
+        square = fault.write("sum", options, x=fault.write("{x} ** 2", x=x))
+    for low in sized(_EPSILONS, held):
+        new = fault.write("sqrt", x=fault.write("floor", x=square, low=low))
+        yield Remedy(low, [(op.node, new)], [op.node], edges=[0])
+
+
+def off_origin(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """atan2 has no derivative at (0, 0)."""
+    y, x = op.args[0], op.args[-1]
+    if fault.array(x) and fault.syntax.can_repeat(x) and fault.syntax.can_repeat(y):
+        test = fault.write("({x} == 0) & ({y} == 0)", x=x, y=y)
+        new = fault.write("where", test=test, x="1.0", other=x)
+        yield Remedy("origin", [(x, new)], [op.node])
+
+
+def jitter(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """This mends a matrix that rounding has left singular, and none that is truly indefinite."""
+    x = op.args[0]
+    for size in ("1e-6", "1e-4") if fault.array(x) and fault.syntax.can_repeat(x) else ():
+        new = fault.write(f"{{x}} + {size} * {{eye}}", x=x, eye=fault.write("identity", x=x))
+        yield Remedy(size, [(x, new)], [op.node])
