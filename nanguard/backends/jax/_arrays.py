@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard.backends.jax._leaves import key_name
 from nanguard.core.frameworks import SAME_NAME, Device
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.kernels import array_ops, cpu
@@ -34,7 +35,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     # Only the first object asked about is opened: the walk does the rest, and notices cycles.
     root = iter([False])
     found, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(root, True))
-    keys = [".".join(map(_key_name, path)) for path, _ in found]
+    keys = [".".join(map(key_name, path)) for path, _ in found]
     if keys in (["value"], ["raw_value"]) and type(node).__module__.startswith("flax."):
         return [(SAME_NAME, found[0][1])]  # an NNX variable, or a box of partitioning metadata
     return zip(keys, (child for _, child in found), strict=True)
@@ -95,11 +96,6 @@ def devices() -> Iterator[Device]:
 def _is_sparse(node: Any) -> bool:
     sparse = sys.modules.get("jax.experimental.sparse")
     return sparse is not None and isinstance(node, sparse.JAXSparse)
-
-
-def _key_name(key: Any) -> str:
-    names = (getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
-    return str(next(names, key))
 
 
 def _shards(name: str, array: jax.Array) -> list[jax.Array]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect import measure
+from nanguard.backends.jax._versions import optimization_barrier
 from nanguard.core.rules import check_max_norm
 
 # Each clipped gradient that is alive, by its id, to what it was before.
@@ -48,6 +49,6 @@ def _clip(gradients: list[Any], max_norm: Any) -> tuple[list[Any], Any]:
     over = unit * ratio > max_norm
     # The factor itself can be too small for the dtype, and XLA would multiply its parts out.
     root = jnp.where(over, jnp.sqrt(max_norm / ratio) / jnp.sqrt(unit), 1)
-    halfway = jax.lax.optimization_barrier([each * root for each in gradients])
+    halfway = optimization_barrier([each * root for each in gradients])
     pairs = zip(halfway, gradients, strict=True)
     return [(half * root).astype(each.dtype) for half, each in pairs], unit * ratio

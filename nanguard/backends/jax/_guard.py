@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from nanguard.backends.jax._patches import apply_hooks
+from nanguard.backends.jax._modes import mode
 from nanguard.backends.jax._supervisor import JaxSupervisor
 from nanguard.guard.base import BaseGuard, require_function
 
@@ -16,7 +16,9 @@ from nanguard.guard.base import BaseGuard, require_function
 class Guard(BaseGuard[JaxSupervisor]):
     """Keeps bad steps away from a JAX training run, and explains them."""
 
-    _supervisor_type = JaxSupervisor
+    @property
+    def _supervisor_type(self) -> type[JaxSupervisor]:  # type: ignore[override]
+        return mode().supervisor
 
     def protect(self, tx: Any) -> Any:
         """Returns the optax transformation with its updates guarded. Its state stays the same.
@@ -30,7 +32,7 @@ class Guard(BaseGuard[JaxSupervisor]):
                 f"not {type(tx).__name__}"
             )
         protected = self._supervisor.protect(tx)
-        apply_hooks(self, protected.update)
+        self._supervisor.hold(self, protected.update)
         return protected
 
     def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +42,7 @@ class Guard(BaseGuard[JaxSupervisor]):
         """
         require_function(step)
         watched = self._supervisor.watch(step)
-        apply_hooks(self, watched)
+        self._supervisor.hold(self, watched)
         return watched
 
     def observe(self, loss: Any) -> Any:
@@ -48,7 +50,7 @@ class Guard(BaseGuard[JaxSupervisor]):
         if not (isinstance(loss, int | float) or hasattr(loss, "dtype")):
             raise TypeError(f"observe needs a number or an array, not {type(loss).__name__}")
         if isinstance(loss, jax.core.Tracer):
-            apply_hooks(self)
+            self._supervisor.hold(self)
         self._supervisor.observe(loss)
         return loss
 
@@ -65,7 +67,7 @@ class Guard(BaseGuard[JaxSupervisor]):
         its results are put back whole, momentum included.
         """
         guarded = self._supervisor.value_and_grad(fun, argnums, has_aux, **options)
-        apply_hooks(self, guarded)
+        self._supervisor.hold(self, guarded)
         return guarded
 
     def grad(

@@ -5,20 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax._src import core
+from jax._src.core import Trace, eval_context, get_opaque_trace_state, set_current_trace
+from jax._src.lib import xla_client
+from jax.extend.core import jaxpr_as_fun
 
-from nanguard.backends.jax._versions import supported
+from nanguard.backends.jax import _versions
 
-with supported():
-    from jax._src import core
-    from jax._src.lib import xla_client
-    from jax.core import Trace, eval_context
-    from jax.extend.core import get_opaque_trace_state, jaxpr_as_fun, set_current_trace
-
-    with eval_context():
-        _TOP_LEVEL = get_opaque_trace_state()
+with eval_context():
+    _TOP_LEVEL = get_opaque_trace_state(None)
+_WITHOUT_EXECUTABLE = _versions.without_executable()
 
 Runner = Callable[..., list[Any]]
 RunnerFor = Callable[[dict[str, Any]], Runner | None]  # takes the parameters of a `jit` equation
@@ -28,7 +27,7 @@ PROBE_NAME = "nanguard_probe"
 
 def at_top_level() -> bool:
     """Whether no `jit`, `grad` or `vmap` is tracing."""
-    return get_opaque_trace_state() == _TOP_LEVEL
+    return get_opaque_trace_state(None) == _TOP_LEVEL
 
 
 def check_dispatch() -> None:
@@ -54,7 +53,7 @@ def on_jit_equation(runner_for: RunnerFor, run: Any, /, *args: Any, **parameters
     function with a runner comes here every time, and the others lose no time.
     """
     runner = runner_for(parameters)
-    return run(*args, **parameters) if runner is None else (runner(*args), None, None, [])
+    return run(*args, **parameters) if runner is None else (runner(*args), *_WITHOUT_EXECUTABLE)
 
 
 def on_jit_call(runner_for: RunnerFor, run: Any, traced: Any, args: Any, /, *rest: Any) -> Any:
@@ -68,7 +67,7 @@ def on_jit_call(runner_for: RunnerFor, run: Any, traced: Any, args: Any, /, *res
 
 def on_lower(lower: Any, traced: Any, /, **options: Any) -> Any:
     lowered = lower(traced, **options)
-    lowered._lowering.nanguard_parameters = traced._params
+    lowered._lowering.nanguard_parameters = _versions.jit_parameters(traced)
     return lowered
 
 
@@ -78,8 +77,7 @@ def on_compile(
     compiled = compile_(lowered, *args, **options)
     parameters = getattr(lowered._lowering, "nanguard_parameters", None)
     if parameters is not None and (runner := runner_for(parameters)) is not None:
-        with supported():
-            del compiled._call  # fails if JAX has renamed it, which setting it would not
+        del compiled._call  # fails if JAX has renamed it, which setting it would not
         compiled._call = functools.partial(_call_flat, runner, lowered.out_tree)
     return compiled
 
@@ -88,28 +86,52 @@ def _call_flat(runner: Runner, out_tree: Any, /, *args: Any, **kwargs: Any) -> A
     return jax.tree.unflatten(out_tree, runner(*jax.tree.leaves((args, kwargs))))
 
 
-def revive(donated: Any, value: Any) -> None:
-    """Gives a donated array a new buffer, so that a caller who gets an error keeps its state."""
-    donated._replace_with(value)
+class MappedFunction(NamedTuple):
+    """A `pmap` of a release that does not build it on `jit`."""
+
+    jaxpr: Any
+    axis: Any
+    devices: Sequence[Any] | None  # None if it is nested, or spans processes
+    in_axes: Sequence[int | None]
+    out_axes: Sequence[int | None]
+    donated: Sequence[bool]
 
 
-def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a `scan` equation's operands are constants, and how many are carried."""
-    if "num_consts" in params:  # JAX 0.10
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
+class _MappedExecutable:
+    """Is no `ExecuteReplicated`, so that `pmap`'s C++ dispatch does not take over."""
+
+    fingerprint = None
+
+    def __init__(self, runner: Runner, compile_: Callable[[], Any]) -> None:
+        self.unsafe_call, self._real = runner, functools.cache(compile_)
+
+    def __getattr__(self, name: str) -> Any:  # for a `pmap` that is compiled ahead of time
+        return getattr(self._real(), name)
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The axes of a `shard_map` over which a value may differ, where it tracks that."""
-    return frozenset(aval.mat.varying)
-
-
-def vary(value: Any, axes: Any) -> Any:
-    """The value, typed as one that may differ between the devices along `axes`."""
-    missing = frozenset(axes) - varying_axes(jax.typeof(value))
-    return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
+def on_pmap(
+    runner_for: Callable[[MappedFunction], Runner | None], lower: Any, /, *args: Any, **named: Any
+) -> Any:
+    """The hook for `pxla.lower_parallel_callable`."""
+    computation, info = lower(*args, **named), named["pci"]
+    devices = info.devices or jax.local_devices(backend=info.backend)[: info.axis_size]
+    simple = named["replicas"].num_global_replicas == info.axis_size == len(devices)
+    runner = runner_for(
+        MappedFunction(
+            named["closed_jaxpr"],
+            info.axis_name,
+            devices if simple else None,
+            info.in_axes,
+            info.out_axes,
+            donated=args[7],
+        )
+    )
+    if runner is not None:
+        compile_ = computation.compile
+        computation.compile = lambda *given, **options: _MappedExecutable(
+            runner, functools.partial(compile_, *given, **options)
+        )
+    return computation
 
 
 def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:
@@ -162,9 +184,9 @@ class Interceptor(Trace):
         results = []
 
         def staged(*operands: Any) -> list[Any]:
-            results.append(primitive.bind(*operands, subfuns=(fun,), **params))
+            results.append(_versions.bind_function(primitive, fun, operands, params))
             return list(results[0])
 
         with self.active():
             flat = jax.jit(staged)(*args)
-        return results[0].update(flat)
+        return flat if isinstance(results[0], list | tuple) else results[0].update(flat)

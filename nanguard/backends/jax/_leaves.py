@@ -16,9 +16,15 @@ def named_leaves(
     tree: Any, keep: Callable[[Any], bool] | None = None
 ) -> tuple[list[str], list[Any]]:
     """The dotted paths and the leaves that `keep` accepts: by default, the inexact arrays."""
-    found = [each for each in jax.tree.leaves_with_path(tree) if (keep or is_inexact)(each[1])]
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
+    every = jax.tree_util.tree_leaves_with_path(tree)
+    found = [each for each in every if (keep or is_inexact)(each[1])]
+    paths = [".".join(map(key_name, path)) for path, _ in found]
     return [re.sub(r"\.(raw_)?value$", "", path) for path in paths], [leaf for _, leaf in found]
+
+
+def key_name(key: Any) -> str:
+    names = (getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
+    return str(next(names, key))
 
 
 def is_inexact(leaf: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The moments at which the rows of `_patches.py` are applied."""
+"""The moments at which the rows of the patch tables are applied."""
 
 from nanguard.patching.patches import Moment
 

@@ -3,40 +3,18 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import sys
+import traceback
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from nanguard.backends.jax._protect.gradients import automatic
 from nanguard.backends.jax._protect.transform import GuardedFunction, GuardedTransform, nested
 from nanguard.backends.jax._supervisor import JaxSupervisor
 from nanguard.backends.jax._thread import thread
-from nanguard.guard.automatic import automatic_supervisor
 
 # Called by themselves, these prepare gradients for an optimizer or track something beside it.
 _HELPER_MODULES = ("_clipping", "_constraining", "_adding", "_monitoring", "_reduce_on_plateau")
 _HELPERS = ("ema", "identity", "set_to_zero", "stateless", "stateless_with_tree_map")
-
-
-class AutomaticSupervisor(JaxSupervisor):
-    """The supervisor of one `nanguard.install`."""
-
-    def set_up(self) -> None:
-        super().set_up()
-        self.own: weakref.WeakKeyDictionary[_Optimizer, GuardedTransform] = (
-            weakref.WeakKeyDictionary()
-        )
-        # One that is made anew in every step, to set its rate, never has `init` called.
-        self.uninitialized = GuardedTransform(self, automatic=True)
-
-    def start(self) -> None:
-        # Until an optimizer shows up, gradients that a jitted step applies by hand are guarded.
-        automatic.start(GuardedTransform(self, automatic=True).gradients)
-
-    def dismiss(self) -> None:
-        automatic.stop()
-        self.own.clear()
-        _hook_earlier.cache_clear()
 
 
 class _Optimizer:
@@ -44,14 +22,24 @@ class _Optimizer:
 
     _initialized = False
 
+    def __init__(self) -> None:
+        # What the script called to make it, such as `adamw`, is the outermost frame in optax.
+        self._name = "optax"
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package == "optax" and not frame.f_code.co_name.startswith("_"):
+                self._name = f"optax.{frame.f_code.co_name}"
+            elif package not in ("optax", "nanguard"):
+                break
+
     def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if thread.transform_depth or not automatic.active:
+        if thread.transform_depth or JaxSupervisor.installed is None:
             return init(*args, **kwargs)
         self._initialized = True
         return self._guarded().init(init, *args, **kwargs)
 
     def update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if thread.transform_depth or not automatic.active:
+        if thread.transform_depth or JaxSupervisor.installed is None:
             return update(*args, **kwargs)
         if len(args) < 2 and "state" not in kwargs:  # a custom one, with names of its own
             return nested(update, *args, **kwargs)
@@ -59,13 +47,13 @@ class _Optimizer:
 
     def _guarded(self) -> GuardedTransform:
         """It is looked up on each call, since a transformation can outlive an installation."""
-        automatic.guard_hand_written = None
-        supervisor = automatic_supervisor(AutomaticSupervisor)
-        if not self._initialized:
-            return supervisor.uninitialized
-        if self not in supervisor.own:
-            supervisor.own[self] = GuardedTransform(supervisor, automatic=True)
-        return supervisor.own[self]
+        supervisor = JaxSupervisor.installed
+        assert supervisor is not None
+        # One that is made anew in every step, to set its rate, never has `init` called.
+        key = self if self._initialized else _Optimizer
+        if key not in supervisor.transforms:
+            supervisor.transforms[key] = GuardedTransform(supervisor, self._name, automatic=True)
+        return supervisor.transforms[key]
 
 
 class _Hooked(GuardedFunction):

@@ -1,46 +1,65 @@
-"""Makes protected transformations and watched steps. `_dispatch.py` takes their compiled calls."""
+"""Makes protected transformations and guarded gradient functions, with or without hooks."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 
-from nanguard.backends.jax import _internals
-from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._protect.gradients import marking_gradients, user_guarded
 from nanguard.backends.jax._protect.transform import (
     GuardedFunction,
     GuardedTransform,
+    UpdateSupervisor,
     with_functions,
 )
-from nanguard.backends.jax._thread import place_among_last_results, thread
-from nanguard.backends.jax._watch import WatchedStep, judge_again
-from nanguard.core.measurements import Measurements
-from nanguard.core.pending import PendingIncident
-from nanguard.guard.losses import loss_value
-from nanguard.guard.step import replaying
-from nanguard.guard.supervisor import Supervisor
+from nanguard.backends.jax._thread import user_guarded
+from nanguard.backends.jax._versions import is_distributed
 
 
-class JaxSupervisor(Supervisor):
+class JaxSupervisor(UpdateSupervisor):
+    """`_hooked` and `_public` each have a subclass, and `_modes.py` chooses between them."""
+
     framework = "jax"
+    installed: JaxSupervisor | None = None  # the one of `nanguard.install`, while that lasts
 
     def set_up(self) -> None:
         self._hand_written: dict[Hashable, GuardedTransform] = {}
+        # Under `install`, the guard of each of the script's transformations.
+        self.transforms: weakref.WeakKeyDictionary[object, GuardedTransform] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def start(self) -> None:
+        """Makes this the supervisor of `nanguard.install`."""
+        JaxSupervisor.installed = self
+
+    def dismiss(self) -> None:
+        JaxSupervisor.installed = None
+        self.transforms.clear()
+
+    def hold(self, *holders: object) -> None:
+        """Keeps JAX patched for as long as one of `holders` lives.
+
+        A supervisor cannot be the holder: traces name it, and JAX's caches keep those alive.
+        """
+
+    def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def observe(self, loss: Any) -> None:
+        raise NotImplementedError
 
     @staticmethod
-    def rank() -> int:
-        return jax.process_index() if jax.distributed.is_initialized() else 0
+    def show_scale(scale: Any) -> None:
+        raise NotImplementedError
 
-    @staticmethod
-    def distributed() -> bool:
-        return jax.distributed.is_initialized() and jax.process_count() > 1
-
-    def trace_hint(self, pending: PendingIncident) -> str:
-        return "this step was not replayed; nanguard.explain(step, ...) finds the line and cause"
+    def seeing_loss(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which the guard sees the loss of each `jax.grad`, where it can."""
+        return contextlib.nullcontext()
 
     def protect(self, tx: Any) -> Any:
         if type(tx.update) is GuardedFunction:
@@ -51,17 +70,6 @@ class JaxSupervisor(Supervisor):
             GuardedFunction(guarded.update, tx.update),
         )
         return with_functions(tx, init, update)
-
-    def watch(self, step: Callable[..., Any]) -> WatchedStep:
-        return step if isinstance(step, WatchedStep) else WatchedStep(self, step)
-
-    def observe(self, loss: Any) -> None:
-        if not _internals.at_top_level():
-            markers.show_loss(loss)
-        elif place_among_last_results(loss) is not None:  # the loss of the update just made
-            judge_again(self, thread.last_updates, Measurements(loss_value(loss)))
-        elif not replaying():
-            self.observed.add(loss_value(loss))
 
     def value_and_grad(
         self, fun: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, **options: Any
@@ -76,7 +84,7 @@ class JaxSupervisor(Supervisor):
 
         @functools.wraps(fun)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with marking_gradients(), user_guarded():
+            with self.seeing_loss(), user_guarded():
                 value, gradients = differentiate(*args, **kwargs)
             chosen = (
                 args[argnums] if isinstance(argnums, int) else tuple(args[at] for at in argnums)
@@ -84,3 +92,11 @@ class JaxSupervisor(Supervisor):
             return value, transform.gradients(gradients, chosen)
 
         return guarded
+
+    @staticmethod
+    def rank() -> int:
+        return jax.process_index() if is_distributed() else 0
+
+    @staticmethod
+    def distributed() -> bool:
+        return is_distributed() and jax.process_count() > 1

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nanguard.backends.jax._compile.program import Program
 from nanguard.backends.jax._leaves import Shapes
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.core.incident import NonFiniteError
@@ -16,6 +16,9 @@ from nanguard.guard.step import StepCall
 from nanguard.guard.supervisor import Report, report_all
 
 _KEPT_GRADIENT_CALLS = 16
+
+
+Program = Any  # `_compile.program.Program`, which does not load on every release
 
 
 class GradientCall(NamedTuple):
@@ -47,6 +50,8 @@ class _Thread(threading.local):
     user_guarded = False  # the script's own guard will see the gradients now being taken
     transform_depth = 0  # how many optax transformations are running inside one another
     met_user_guard = False  # whether one of those inside the outermost is the script's own
+    in_callback = False  # without hooks: a compiled step has called the host
+    loss_scale: Any = None  # without hooks: that of the coming update
     held_stops: list[NonFiniteError] | None = None  # for a trainer that raises them itself
 
     def __init__(self) -> None:
@@ -56,6 +61,16 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+@contextlib.contextmanager
+def user_guarded() -> Iterator[None]:
+    """A context whose gradients `nanguard.install` leaves to the script's own guard."""
+    before, thread.user_guarded = thread.user_guarded, True
+    try:
+        yield
+    finally:
+        thread.user_guarded = before
 
 
 def remember(call: GradientCall) -> None:

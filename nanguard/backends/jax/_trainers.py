@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
-from nanguard.backends.jax._compile.markers import show_scale
-from nanguard.backends.jax._protect.gradients import user_guarded
-from nanguard.backends.jax._thread import thread
+from nanguard.backends.jax._modes import mode
+from nanguard.backends.jax._thread import thread, user_guarded
 from nanguard.core.incident import NonFiniteError
 
 __all__ = ["holding_stops", "show_scale", "user_guarded"]
@@ -22,3 +22,8 @@ def holding_stops() -> Iterator[list[NonFiniteError]]:
         yield stops
     finally:
         thread.held_stops = before
+
+
+def show_scale(scale: Any) -> None:
+    """Says that the coming gradients were taken under a loss scale, and may overflow by design."""
+    mode().supervisor.show_scale(scale)

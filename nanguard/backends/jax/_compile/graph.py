@@ -10,10 +10,9 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile.markers import marker
 
-_CALLS = ("jit", "closed_call")
 _UNSET: Any = object()
 
 
@@ -73,7 +72,7 @@ class Node:
     def bind(self, operands: Sequence[Any]) -> list[Any]:
         primitive, traceback = self.eqn.primitive, self.eqn.source_info.traceback
         with source_info_util.user_context(traceback, name_stack=self.stack), self.eqn.ctx.manager:
-            results = primitive.bind(*operands, **primitive.get_bind_params(self.params))
+            results = _versions.bind(primitive, operands, self.params)
         return list(results) if primitive.multiple_results else [results]
 
 
@@ -124,7 +123,7 @@ def _splice(jaxpr: Any, ins: list[Slot], callers: tuple[Any, ...], nodes: list[N
 
     for eqn in bare.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in _CALLS and not _pins_shardings(eqn):
+        if eqn.primitive.name in _versions.CALLS and not _pins_shardings(eqn):
             results = _splice(bodies_of(eqn)[0], operands, (eqn, *callers), nodes)
         else:
             node = Node(eqn, operands, callers)

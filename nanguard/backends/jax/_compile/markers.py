@@ -6,57 +6,27 @@ A marker computes nothing and carries no state, so JAX may cache and transform t
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nanguard.backends.jax._leaves import Shapes, named_leaves
-from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
-from nanguard.core.sites import Site
+from nanguard.backends.jax._protect.update import select
 
 # These only show their operands. The tags of the first three are described by `show_*` below.
 LOSS, SCALE, PARAMETERS, GRADIENTS = "loss", "scale", "parameters", "gradients"
 # These stand before and after an optimizer's update, and return what it takes and gives.
 # After the gradients, ENTER may take what they were before `clip_by_global_norm`.
 ENTER, LEAVE = "enter", "leave"
+# A function that holds one of these is compiled again.
+ACTIVE = frozenset({LOSS, ENTER, LEAVE})
 
 
 marker = Primitive("nanguard")
 marker.multiple_results = True
-
-
-class Operands(NamedTuple):
-    """What a LEAVE marker takes. It returns the first two groups."""
-
-    updates: Sequence[Any]
-    new_state: Sequence[Any]
-    old_state: Sequence[Any]
-    gradients: Sequence[Any]
-    unclipped: Sequence[Any]  # empty unless the gradients came from our `clip_by_global_norm`
-    params: Sequence[Any]  # one for each update; empty if the optimizer was not given them
-
-
-@dataclass(frozen=True)
-class UpdateTag:
-    """The tag of ENTER and LEAVE."""
-
-    optimizer: ProtectedOptimizer
-    sizes: tuple[int, ...] = ()  # of the groups of `Operands`; for ENTER, of the gradients alone
-    update_names: tuple[str, ...] = ()
-    state_names: tuple[str, ...] = ()
-    site: Site | None = None
-    hand_written: bool = False  # no optimizer: the updates are the gradients, for the user to apply
-    tentative: bool = False  # counts only if the program turns out to apply them
-
-    def split(self, flat: Sequence[Any]) -> Operands:
-        ends = list(itertools.accumulate(self.sizes))
-        return Operands(*(flat[end - n : end] for n, end in zip(self.sizes, ends, strict=True)))
 
 
 def mark(kind: str, tag: Any, operands: Sequence[Any]) -> list[Any]:
@@ -92,23 +62,6 @@ def withhold_if_bad(*flat: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
     for each in (*given.gradients, *given.updates):
         good &= jnp.isfinite(each).all(axis=range(lanes, each.ndim))
     return select(good, given.updates, given.new_state, given.old_state)
-
-
-def select(apply: Any, updates: Any, new_state: Any, old_state: Any) -> list[Any]:
-    """LEAVE's results: the new ones where `apply`, which has one flag for each lane of `vmap`."""
-    # Adding -0.0 changes no weight, not even the sign of a zero.
-    pairs = [(each, jnp.array(-0.0, each.dtype)) for each in updates]
-    pairs += zip(new_state, old_state, strict=True)
-    return [choose(apply, new, old) for new, old in pairs]
-
-
-def choose(flag: Any, new: Any, old: Any) -> Any:
-    if jnp.shape(new)[: flag.ndim] != flag.shape:
-        flag = flag.all()
-    flag = flag.reshape(flag.shape + (1,) * (jnp.ndim(new) - flag.ndim))
-    dtype = jax.typeof(new).dtype
-    # A needless cast would make a weak type strong, and so have the next call compile again.
-    return jnp.where(flag, new, old if jax.typeof(old).dtype == dtype else jnp.astype(old, dtype))
 
 
 @marker.def_abstract_eval

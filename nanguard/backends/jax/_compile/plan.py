@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import (
     Graph,
@@ -19,10 +19,10 @@ from nanguard.backends.jax._compile.graph import (
     inline,
     markers_of,
 )
-from nanguard.backends.jax._compile.markers import Operands, UpdateTag
 from nanguard.backends.jax._compile.operations import DEVICE_SUMS, ELEMENTWISE
 from nanguard.backends.jax._compile.pairs import BUFFER, Pair, dotted, find_pairs
 from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._protect.update import Operands, UpdateTag
 
 CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 _RESCALING = frozenset({"mul", "div", "min", "max", "clamp", "convert_element_type"})
@@ -115,7 +115,7 @@ def _plan_bodies(node: Node) -> list[JaxprPlan]:
     for slot, source in zip(reversed(graphs[-1].ins), reversed(node.ins), strict=False):
         slot.name = slot.name or source.name
     if node.op == "scan":
-        first, count = _internals.scan_sizes(node.params)
+        first, count = _versions.scan_sizes(node.params)
         return [_plan(graphs[0], (), [(first + at, at) for at in range(count)])]
     if node.op == "while":
         # Putting back what the test reads, such as a counter, could make the loop endless.

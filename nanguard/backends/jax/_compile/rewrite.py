@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Node, Slot, Values
 from nanguard.backends.jax._compile.plan import JaxprPlan, UpdatePlan
@@ -22,6 +22,7 @@ from nanguard.backends.jax._leaves import Shapes
 from nanguard.backends.jax._protect.commit import by_branching, by_selection, put_back
 from nanguard.backends.jax._protect.gate import Devices, GateContext, Outcome, judge, mend
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._protect.update import choose
 from nanguard.core import decision
 from nanguard.core.journal import Journal, Layout
 
@@ -166,7 +167,7 @@ class Rewriter:
             guard_carry, results = self.run(plans[0], state[0], [*consts, *state[1]])
             wanted = jaxpr_as_fun(node.params["cond_jaxpr"])(*tested, *state[1])[0]
             if wanted.ndim:  # under `vmap`, lanes that are done keep their values
-                results = list(map(markers.choose, [wanted] * len(carry), results, state[1]))
+                results = list(map(choose, [wanted] * len(carry), results, state[1]))
             return guard_carry, results
 
         return lax.while_loop(goes_on, body, (guard_carry, carry))
@@ -183,12 +184,12 @@ class Rewriter:
         self, node: Node, plans: list[JaxprPlan], guard_carry: GuardCarry, operands: list[Any]
     ) -> Any:
         mesh, checked = node.params["mesh"], node.params["check_vma"]
-        axes = tuple(name for name in mesh.axis_names if name in node.params["newly_manual_axes"])
+        axes = _versions.manual_axes(node.params)
         gated = bool(plans[0].all_gates())
 
         def body(outer: GuardCarry, *args: Any) -> Any:
             devices = Devices(self.devices.axes + axes, _rank(mesh, axes))
-            losses = _internals.vary(outer.losses, axes) if checked else outer.losses
+            losses = _versions.vary(outer.losses, axes) if checked else outer.losses
             inside = dataclasses.replace(self, devices=devices)
             guard_carry, results = inside.run(plans[0], outer._replace(losses=losses), args)
             losses = outer.losses * 0 if gated else lax.pmean(guard_carry.losses, axes)
@@ -214,7 +215,7 @@ _CONTROL_FLOW = {
 
 def split_scan(node: Node, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants, the carry and what is scanned over."""
-    consts, carried = _internals.scan_sizes(node.params)
+    consts, carried = _versions.scan_sizes(node.params)
     return _split(operands, consts, consts + carried)
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Graph, Node, Slot, bodies_of, inline
 from nanguard.backends.jax._compile.operations import NEUTRAL
@@ -17,11 +18,12 @@ from nanguard.backends.jax._compile.rewrite import split_scan, split_while
 from nanguard.backends.jax._explain import shards
 from nanguard.backends.jax._explain.provenance import Provenance, link_derivatives, provenance
 from nanguard.backends.jax._explain.values import Place, Run, TracedArray
+from nanguard.backends.jax._protect.update import choose
 from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_CALLS = (*_versions.CALLS, "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _TARGETS = {markers.LOSS: Role.LOSS, markers.GRADIENTS: Role.GRADIENT}
 # Operations that people know by the library function that they called, not by the primitive.
 _KNOWN_BY_CALL = frozenset({"where", "gather", "max", "solve", "decomposition", "other"})
@@ -183,7 +185,7 @@ class Interpreter:
             results = yield from self.run(body, [*consts, *carry], inside)
             if not lanes.all():  # under `vmap`, lanes that are done keep their values
                 for at, (new, old) in enumerate(zip(results, carry, strict=True)):
-                    kept = markers.choose(lanes, new.array, old.array)
+                    kept = choose(lanes, new.array, old.array)
                     results[at] = self.record(node, "where", [new, old], [kept], inside)[0]
             carry, count = results, count + 1
 

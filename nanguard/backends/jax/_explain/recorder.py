@@ -19,7 +19,8 @@ from nanguard.backends.jax._explain import shards
 from nanguard.backends.jax._explain.interpreter import Interpreter
 from nanguard.backends.jax._explain.values import Place, TracedArray
 from nanguard.backends.jax._moments import DIFFERENTIATING
-from nanguard.backends.jax._protect.gradients import marking_gradients, user_guarded
+from nanguard.backends.jax._protect.gradients import marking_gradients
+from nanguard.backends.jax._thread import user_guarded
 from nanguard.core import tree
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
@@ -95,6 +96,19 @@ class JaxRecorder(Recorder):
             hold = weakref.ref(hold, lambda _: known.pop(key, None))
         known[key] = (hold, held.value, held.parts)
         return held
+
+
+def record_call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Trace | None:
+    if not _internals.at_top_level():
+        raise TypeError("explain needs concrete values: call it outside jit, grad and vmap")
+    recorder = JaxRecorder(Interpreter())
+    recorder.introduce(fn, args, kwargs)
+    with recorder:
+        result = fn(*args, **kwargs)
+    # Bad gradients spoil the weights that a step returns, and are nearer to the cause.
+    if all(value.stats.finite for _, value in recorder.trace.targets):
+        recorder.target(Role.LOSS, result)
+    return recorder.result()
 
 
 def _identity(array: Any) -> Hashable:

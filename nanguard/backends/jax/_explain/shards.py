@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile.graph import Graph, Node
 from nanguard.backends.jax._compile.operations import DEVICE_SUMS
 from nanguard.backends.jax._explain.values import Place, Run, TracedArray
@@ -58,8 +59,7 @@ def bind_unsharded(node: Node, operands: Sequence[Any]) -> list[Any]:
     if node.op in _PLACEMENTS:
         return list(operands)
     primitive = node.eqn.primitive
-    params = primitive.get_bind_params(node.unsharded_params)
-    results = primitive.bind(*map(_on_one_device, operands), **params)
+    results = _versions.bind(primitive, list(map(_on_one_device, operands)), node.unsharded_params)
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -67,7 +67,7 @@ def run_on_devices(
     interpreter: Interpreter, node: Node, body: Graph, operands: list[TracedArray], place: Place
 ) -> list[TracedArray]:
     mesh = node.params["mesh"]
-    sizes = {name: n for name, n in mesh.shape.items() if name in node.params["newly_manual_axes"]}
+    sizes = {name: mesh.shape[name] for name in _versions.manual_axes(node.params)}
     positions = [dict(zip(sizes, at, strict=True)) for at in np.ndindex(*sizes.values())]
     places = [
         place.within(f"on device {at}")._replace(sharded=True) for at in range(len(positions))

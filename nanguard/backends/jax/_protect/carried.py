@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +14,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard.backends.jax._leaves import is_inexact, named_leaves
+from nanguard.backends.jax._versions import nnx_base, raw_value, set_raw_value
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.scan import scan_arrays
 from nanguard.guard.losses import find_loss
 from nanguard.guard.replay.reachable import ReachableNames
+from nanguard.guard.supervisor import Supervisor
+from nanguard.patching.tracebacks import hide_own_frames
+
+
+class StepWrapper:
+    """A step under a guard. A jitted one keeps `lower` and its other attributes."""
+
+    def __init__(self, supervisor: Supervisor, step: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._supervisor, self._step = supervisor, step
+        self._reachable = ReachableNames(step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_step"), name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._run(args, kwargs)
+        except BaseException as error:
+            hide_own_frames(error, self._step)
+            raise
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
 class CarriedState:
@@ -27,14 +58,14 @@ class CarriedState:
         self._arguments = [*arguments[0], *arguments[1].values()]
         self._variables = {} if reachable is None else _nnx_variables(self._arguments, reachable)
         self.names = list(self._variables)
-        self.old = [variable.get_raw_value() for variable in self._variables.values()]
+        self.old = [raw_value(variable) for variable in self._variables.values()]
         self.new: list[Any] = []
         self.result: Any = None
         self._places: list[int] = []  # among the result's leaves
 
     def after(self, result: Any) -> CarriedState:
         self.result = result
-        self.new = [variable.get_raw_value() for variable in self._variables.values()]
+        self.new = [raw_value(variable) for variable in self._variables.values()]
         for start, old, new in _matches(self._arguments, result):
             names, leaves = named_leaves(new, lambda _: True)
             for at, (name, a, b) in enumerate(
@@ -63,6 +94,20 @@ class CarriedState:
             leaves[at] = value
         return jax.tree.unflatten(structure, leaves) if self._places else self.result
 
+    def skipped(self, *, repeated: bool) -> Any:
+        """The step's result with its state put back.
+
+        When the step before was bad too, a count of steps goes on: it may be what picks the batch.
+        """
+        entries = zip(self.names, self.old, self.new, strict=True)
+        clock = re.compile(r"(\w*_)?step|result\.\d+")
+        return self.with_values(
+            [
+                new if repeated and clock.fullmatch(name) and not is_inexact(new) else old
+                for name, old, new in entries
+            ]
+        )
+
     def without(self, faults: Sequence[Fault]) -> Any:
         bad = {fault.name for fault in faults}
         entries = zip(self.names, self.old, self.new, strict=True)
@@ -70,7 +115,7 @@ class CarriedState:
 
     def set_variables(self, values: Sequence[Any]) -> None:
         for variable, value in zip(self._variables.values(), values, strict=False):
-            variable.set_raw_value(value)
+            set_raw_value(variable, value)
 
 
 def loss_in(result: Any) -> Any:
@@ -88,7 +133,7 @@ def _nnx_variables(arguments: list[Any], reachable: ReachableNames) -> dict[str,
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return {}
-    owners = [each for each in (*arguments, *reachable.values()) if isinstance(each, nnx.Pytree)]
+    owners = [each for each in (*arguments, *reachable.values()) if isinstance(each, nnx_base(nnx))]
     found = {
         id(node): (".".join(map(str, path[1:])), node)
         for path, node in nnx.iter_graph(owners)
@@ -96,7 +141,7 @@ def _nnx_variables(arguments: list[Any], reachable: ReachableNames) -> dict[str,
     }
     variables: dict[str, Any] = {}
     for name, variable in found.values():
-        if _is_state(variable.get_raw_value()):
+        if _is_state(raw_value(variable)):
             variables[name + "'" * (name in variables)] = variable
     return variables
 

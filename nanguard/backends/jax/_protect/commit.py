@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nanguard.backends.jax import _internals
-from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile.graph import Node, Slot, Values
 from nanguard.backends.jax._compile.pairs import CARRY, Pair
 from nanguard.backends.jax._compile.plan import UpdatePlan
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect import measure
 from nanguard.backends.jax._protect.gate import Outcome
+from nanguard.backends.jax._protect.update import choose, select
 
 
 def by_selection(gate: UpdatePlan, values: Values, outcome: Outcome) -> list[Slot]:
@@ -26,9 +26,9 @@ def by_selection(gate: UpdatePlan, values: Values, outcome: Outcome) -> list[Slo
         values.evaluate([node])
         # If the update reads the state as it will be stored, XLA need not compute that twice.
         if (slot := node.outs[0]) in old_of:
-            values[slot] = markers.choose(outcome.apply, values[slot], values[old_of[slot]])
+            values[slot] = choose(outcome.apply, values[slot], values[old_of[slot]])
     updates, state = _proposal(gate, values, outcome)
-    chosen = markers.select(outcome.apply, updates, state, values.of(gate.given.old_state))
+    chosen = select(outcome.apply, updates, state, values.of(gate.given.old_state))
     results = zip(gate.given.new_state, chosen[len(updates) :], strict=True)
     state = [
         values[slot] if updates and slot.maker in gate.deferred else new for slot, new in results
@@ -70,7 +70,7 @@ def put_back(pair: Pair, old: Any, new: Any, outcomes: Mapping[Node, Outcome]) -
             sound = ~measure.spoiled(new, old).any()
             keep = keep | sound if pair.role == CARRY else keep
             keep &= sound | ~outcome.sanitize
-        new = markers.choose(keep, new, old)
+        new = choose(keep, new, old)
     return new
 
 
@@ -94,4 +94,4 @@ def _proposal(gate: UpdatePlan, values: Values, outcome: Outcome) -> tuple[list[
 def _typed_as(value: Any, slot: Slot) -> Any:
     if jax.typeof(value).dtype != slot.aval.dtype:
         value = jnp.astype(value, slot.aval.dtype)
-    return _internals.vary(value, _internals.varying_axes(slot.aval))
+    return _versions.vary(value, _versions.varying_axes(slot.aval))

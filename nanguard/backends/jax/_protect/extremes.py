@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Node, Slot, Values
 from nanguard.backends.jax._compile.plan import UpdatePlan
@@ -40,6 +40,6 @@ def try_extremes(gate: UpdatePlan, values: Values, norm: Any) -> Values:
 def _bind(node: Node, operands: list[Any]) -> Any:
     if node.op == "broadcast_in_dim":
         return jnp.broadcast_to(operands[0], (3,))
-    axes = frozenset().union(*(_internals.varying_axes(jax.typeof(each)) for each in operands))
-    operands = [_internals.vary(each, axes) for each in operands]
+    axes = frozenset().union(*(_versions.varying_axes(jax.typeof(each)) for each in operands))
+    operands = [_versions.vary(each, axes) for each in operands]
     return node.eqn.primitive.bind(*operands, **node.unsharded_params)

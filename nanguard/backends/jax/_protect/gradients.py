@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._leaves import is_inexact, named_leaves
 from nanguard.backends.jax._thread import GradientCall, remember, thread
 
-# Both are part of JAX's cache keys, so a function that was traced with other markers, or with
-# none, is traced again.
-_marking = jax.make_user_context(False)
-_installation = jax.make_user_context(0)
+# Above 0 it counts the installations, and -1 is a watched step. It is part of JAX's cache keys, so
+# a function that was traced with other markers, or with none, is traced again.
+_marking = _versions.make_user_context(0)
 
 
 class _Automatic:
@@ -32,11 +30,11 @@ class _Automatic:
     def start(self, guard_hand_written: Callable[[Any, Any], Any]) -> None:
         self.active, self.guard_hand_written = True, guard_hand_written
         self.count += 1
-        _installation.set_global(self.count)
+        _marking.set_global(self.count)
 
     def stop(self) -> None:
         self.active, self.guard_hand_written = False, None
-        _installation.set_global(0)
+        _marking.set_global(0)
 
 
 automatic = _Automatic()
@@ -44,23 +42,13 @@ automatic = _Automatic()
 
 def marking_gradients() -> contextlib.AbstractContextManager[object]:
     """A context in which `jax.grad` marks its loss. Under `install`, it does so anyway."""
-    return _marking(not automatic.active)
-
-
-@contextlib.contextmanager
-def user_guarded() -> Iterator[None]:
-    """A context whose gradients `nanguard.install` leaves to the script's own guard."""
-    before, thread.user_guarded = thread.user_guarded, True
-    try:
-        yield
-    finally:
-        thread.user_guarded = before
+    return contextlib.nullcontext() if automatic.active else _marking(-1)
 
 
 def on_vjp(vjp: Callable[..., Any], fun: Any, *primals: Any, **options: Any) -> Any:
     # A derivative inside the loss, as in a physics model, is just part of that loss. One inside
     # the update is a line search's trial, which may well fail.
-    if not (automatic.active or _marking.value) or thread.differentiating or thread.transform_depth:
+    if not _marking.value or thread.differentiating or thread.transform_depth:
         return vjp(fun, *primals, **options)
     params = primals[0] if len(primals) == 1 else primals
     markers.show_parameters(params)
@@ -93,7 +81,7 @@ def on_scaled_gradient(
     original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Marks Flax's loss scale where the loss is seen, which tells overflow from bad data."""
-    if automatic.active or _marking.value:
+    if _marking.value:
         markers.show_scale(scaler.scale)
     return original(scaler, *args, **kwargs)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nanguard.backends.jax._versions import is_split_by_type
 from nanguard.core import rules
 
 
@@ -32,7 +33,7 @@ def limit_for(gradients: Iterable[Any]) -> float:
 def sum_of_squares(array: Any) -> Any:
     """NaN or Inf if any element is, or if they are too large: the one pass of a healthy step."""
     array = widen(array)
-    if jax.default_backend() == "cpu" and not any(jax.typeof(array).sharding.spec):
+    if jax.default_backend() == "cpu" and not is_split_by_type(array):
         # XLA's CPU backend would write the squares to memory before it summed them.
         return jnp.tensordot(array, array, array.ndim)
     return jnp.sum(array * array)

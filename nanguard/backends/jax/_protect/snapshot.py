@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._leaves import is_deleted, is_inexact
 from nanguard.core.scan import scan
+from nanguard.guard.interfaces import SavedWeights
 
 
 class _Copy(NamedTuple):
@@ -46,6 +49,27 @@ def capture(arrays: Sequence[Any]) -> Snapshot | None:
     copies = [_copy(each) for each in arrays if not _is_key(each)]
     parts = [values for each in copies for _, values in each.shards if is_inexact(values)]
     return None if scan(parts).nan else Snapshot(copies)
+
+
+def save_weights(stem: Path, weights: Mapping[str, Any]) -> SavedWeights | None:
+    """JAX's own files are NumPy's. None if the weights hold NaN, or are not all at hand."""
+    at_hand = (not is_deleted(w) and _is_on_this_host(w) for w in weights.values())
+    if not weights or not all(at_hand) or scan(dict(weights)).nan:
+        return None
+    path = stem.with_name(f"{stem.name}.npz")
+    # NumPy's files cannot name bfloat16, which float32 holds exactly.
+    plain = {n: w.astype("float32") if w.dtype.kind == "V" else w for n, w in weights.items()}
+    with zipfile.ZipFile(path, "w") as archive:  # `savez` takes no weight that is named "file"
+        for name, weight in plain.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(weight), allow_pickle=False)
+    return SavedWeights(path, f"dict(jax.numpy.load({str(path)!r}))")
+
+
+def _is_on_this_host(array: Any) -> bool:
+    return (
+        not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
+    )
 
 
 def _copy(array: Any) -> _Copy:

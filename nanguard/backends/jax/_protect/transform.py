@@ -10,31 +10,51 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax import _internals
 from nanguard.backends.jax._clip import before_clipping
-from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.markers import Operands, UpdateTag
 from nanguard.backends.jax._leaves import Shapes, is_inexact, named_leaves
-from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._protect.optimizer import Model, ProtectedOptimizer
+from nanguard.backends.jax._protect.update import Operands, UpdateTag
 from nanguard.backends.jax._thread import thread
 from nanguard.core.sites import current_site
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
 
 
+class UpdateSupervisor(Supervisor):
+    """What a guarded transformation needs of its supervisor."""
+
+    def on_init(self, weights: Sequence[Any]) -> bool:
+        """Whether this `init` really starts a model, and is not traced as part of a step."""
+        return not any(isinstance(each, jax.core.Tracer) for each in weights)
+
+    def enter(self, tag: UpdateTag, operands: Sequence[Any]) -> list[Any]:
+        """The gradients that the optimizer gets. They come first among `operands`."""
+        raise NotImplementedError
+
+    def leave(self, tag: UpdateTag, given: Operands) -> list[Any]:
+        """The updates and the new state that the script gets."""
+        raise NotImplementedError
+
+
 class GuardedTransform:
     """A transformation or a gradient function under a guard."""
 
-    def __init__(self, supervisor: Supervisor, *, automatic: bool = False) -> None:
+    def __init__(
+        self, supervisor: UpdateSupervisor, name: str = "", *, automatic: bool = False
+    ) -> None:
+        self._name = name
+        self._models: dict[Any, Model] = {}
         self._supervisor = supervisor
         self._automatic = automatic
         self._optimizers: dict[Any, ProtectedOptimizer] = {}
 
     def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _internals.at_top_level():
-            names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
-            if (optimizer := self._optimizers.get(_signature(names, leaves))) is not None:
-                optimizer.start_new_model()
+        names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
+        if self._supervisor.on_init(leaves):
+            key, model = _signature(names, leaves), Model.of(leaves)
+            self._models[key] = model
+            if key in self._optimizers:
+                self._optimizers[key].start_model(model)
         return nested(init, *args, **kwargs)
 
     def update(
@@ -48,7 +68,7 @@ class GuardedTransform:
         optimizer = self._optimizer(names, gradients)
         unclipped = before_clipping(gradients)
         shown = [*gradients, *unclipped] if optimizer.policy.spike == "clip" else gradients
-        entered = markers.mark(markers.ENTER, UpdateTag(optimizer, (len(gradients),)), shown)
+        entered = self._supervisor.enter(UpdateTag(optimizer, (len(gradients),)), shown)
         changes, new_state = nested(update, _replace(updates, entered), state, *args, **kwargs)
         if self._automatic and thread.met_user_guard:
             return changes, new_state
@@ -58,7 +78,9 @@ class GuardedTransform:
         entries = list(_entries(new_state, state))
         new, old = [each.new for each in entries], [each.old for each in entries]
         given = Operands(steps, new, old, gradients, unclipped, params)
-        results = _leave(optimizer, given, names, state_names=tuple(each.name for each in entries))
+        results = self._leave(
+            optimizer, given, names, state_names=tuple(each.name for each in entries)
+        )
         leaves, structure = jax.tree.flatten(new_state)
         for entry, leaf in zip(entries, results[len(steps) :], strict=True):
             leaves[entry.place] = leaf
@@ -70,18 +92,27 @@ class GuardedTransform:
         if not leaves:
             return gradients
         optimizer, tentative = self._optimizer(names, leaves), self._automatic
-        entered = markers.mark(
-            markers.ENTER, UpdateTag(optimizer, (len(leaves),), tentative=tentative), leaves
+        entered = self._supervisor.enter(
+            UpdateTag(optimizer, (len(leaves),), tentative=tentative), leaves
         )
         given = Operands(entered, [], [], leaves, [], _aligned(params, names, leaves))
         return _replace(
-            gradients, _leave(optimizer, given, names, hand_written=True, tentative=tentative)
+            gradients, self._leave(optimizer, given, names, hand_written=True, tentative=tentative)
         )
+
+    def _leave(
+        self, optimizer: ProtectedOptimizer, given: Operands, names: list[str], **details: Any
+    ) -> list[Any]:
+        sizes = tuple(map(len, given))
+        tag = UpdateTag(optimizer, sizes, _shown(names), site=current_site(), **details)
+        return self._supervisor.leave(tag, given)
 
     def _optimizer(self, names: list[str], gradients: list[Any]) -> ProtectedOptimizer:
         key = _signature(names, gradients)
         if key not in self._optimizers:
-            self._optimizers[key] = ProtectedOptimizer(self._supervisor, _shown(names), key[1])
+            self._optimizers[key] = ProtectedOptimizer(
+                self._supervisor, _shown(names), key[1], self._name, self._models.get(key)
+            )
         return self._optimizers[key]
 
 
@@ -138,15 +169,6 @@ def _shown(names: list[str]) -> tuple[str, ...]:
     return tuple(name or "params" for name in names)
 
 
-def _leave(
-    optimizer: ProtectedOptimizer, given: Operands, names: list[str], **details: Any
-) -> list[Any]:
-    tag = UpdateTag(
-        optimizer, tuple(map(len, given)), _shown(names), site=current_site(), **details
-    )
-    return markers.mark(markers.LEAVE, tag, [each for group in given for each in group])
-
-
 def _replace(tree: Any, inexact: Sequence[Any]) -> Any:
     fresh = iter(inexact)
     return jax.tree.map(lambda leaf: next(fresh) if is_inexact(leaf) else leaf, tree)
@@ -171,9 +193,9 @@ class _Entry(NamedTuple):
 
 def _entries(new: Any, old: Any) -> Iterator[_Entry]:
     """The arrays of an optimizer's state that have an old value to go back to."""
-    before = dict(jax.tree.leaves_with_path(old))
+    before = dict(jax.tree_util.tree_leaves_with_path(old))
     names = named_leaves(new, lambda _: True)[0]
-    for at, (path, leaf) in enumerate(jax.tree.leaves_with_path(new)):
+    for at, (path, leaf) in enumerate(jax.tree_util.tree_leaves_with_path(new)):
         previous = before.get(path)
         known = _is_array(previous) or isinstance(previous, int | float)
         if _is_array(leaf) and known and jnp.shape(previous) == leaf.shape:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanguard.backends.jax import _internals
+from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import markers_in
 from nanguard.backends.jax._compile.program import Program
@@ -20,6 +20,7 @@ from nanguard.backends.jax._leaves import is_deleted, is_inexact
 from nanguard.backends.jax._protect import measure
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.jax._protect.snapshot import capture
+from nanguard.backends.jax._protect.update import UpdateTag
 from nanguard.backends.jax._thread import (
     GradientCall,
     UpdateCall,
@@ -40,7 +41,6 @@ from nanguard.guard.step import replaying
 from nanguard.guard.supervisor import Report
 from nanguard.reporting.reporter import Batch
 
-_ACTIVE = frozenset({markers.LOSS, markers.ENTER, markers.LEAVE})
 _JIT_OPTIONS = ("donated_invars", "in_shardings", "out_shardings", "in_layouts", "out_layouts")
 
 _programs: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()
@@ -52,7 +52,7 @@ def runner_for(parameters: dict[str, Any]) -> _internals.Runner | None:
         return lambda: [True]
     jaxpr = parameters["jaxpr"]
     # A jaxpr of "high" types comes here again once JAX has lowered them to arrays.
-    if _ACTIVE.isdisjoint(markers_in(jaxpr)) or jaxpr.jaxpr.is_high:
+    if markers.ACTIVE.isdisjoint(markers_in(jaxpr)) or _versions.is_high(jaxpr):
         return None
     known = _programs.setdefault(jaxpr, {})
     key = tuple(map(parameters.__getitem__, _JIT_OPTIONS))
@@ -74,7 +74,7 @@ def _run_marker(*operands: Any, kind: str, tag: Any, lanes: int) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled_marker(kind: str, tag: markers.UpdateTag, lanes: int) -> Any:
+def _compiled_marker(kind: str, tag: UpdateTag, lanes: int) -> Any:
     def update(*operands: Any) -> list[Any]:
         return markers.marker.bind(*operands, kind=kind, tag=tag, lanes=lanes)
 
@@ -187,7 +187,7 @@ def _recover(
     except NonFiniteError as stop:
         for pair in program.plan.pairs:
             if is_deleted(args[pair.old]):
-                _internals.revive(args[pair.old], results[pair.new])
+                _versions.revive(args[pair.old], results[pair.new])
         raise stop.with_traceback(None) from None
     if not program.loops and any(each.tracker.skipped for each in program.updated):
         _put_back_what_was_fed_back(program, args, results)

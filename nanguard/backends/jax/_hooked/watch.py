@@ -2,53 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nanguard.backends.jax import _internals
 from nanguard.backends.jax._explain.replay import StepReplay
 from nanguard.backends.jax._leaves import is_deleted
-from nanguard.backends.jax._protect.carried import CarriedState, loss_in
+from nanguard.backends.jax._protect.carried import CarriedState, StepWrapper, loss_in
 from nanguard.backends.jax._protect.gradients import marking_gradients
 from nanguard.backends.jax._protect.snapshot import capture
 from nanguard.backends.jax._thread import UpdateCall, WatchedCall, report, thread
 from nanguard.core.measurements import Measurements
 from nanguard.guard.losses import loss_value
-from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.guard.supervisor import Report, Supervisor
-from nanguard.patching.tracebacks import hide_own_frames
 
 
-class WatchedStep:
-    """A step under a guard. A jitted one keeps `lower` and its other attributes."""
+class WatchedStep(StepWrapper):
+    _compiled_whole = False  # whether the last call's graphs had all of its state
 
-    def __init__(self, supervisor: Supervisor, step: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, step, updated=())
-        self._supervisor, self._step = supervisor, step
-        self._reachable = ReachableNames(step)
-        self._compiled_whole = False  # whether the last call's graphs had all of its state
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_step"), name)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if WatchedCall.running() is not None or not _internals.at_top_level():
-                with marking_gradients():
-                    return self._step(*args, **kwargs)
-            state = CarriedState((args, kwargs), None if self._compiled_whole else self._reachable)
-            with WatchedCall(self._step, args, kwargs) as call, marking_gradients():
-                result = self._step(*args, **kwargs)
-            return self._check(call, state, result) if call.updates else result
-        except BaseException as error:
-            hide_own_frames(error, self._step)
-            raise
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if WatchedCall.running() is not None or not _internals.at_top_level():
+            with marking_gradients():
+                return self._step(*args, **kwargs)
+        state = CarriedState((args, kwargs), None if self._compiled_whole else self._reachable)
+        with WatchedCall(self._step, args, kwargs) as call, marking_gradients():
+            result = self._step(*args, **kwargs)
+        return self._check(call, state, result) if call.updates else result
 
     def _check(self, call: WatchedCall, state: CarriedState, result: Any) -> Any:
         loss = None
@@ -83,7 +63,7 @@ class WatchedStep:
             if snapshot is not None and undoable:
                 return state.with_values(snapshot.replace(state.new))
         if undoable and all(each.tracker.skipped for each in optimizers):
-            return state.with_values(state.old)
+            return state.skipped(repeated=optimizers[-1].tracker.state.streak > 1)
         if seen.faults and self._supervisor.policy.action == "sanitize":
             return state.without(seen.faults)
         return state.result

@@ -1,0 +1,1 @@
+"""The guard inside JAX's own dispatch, which gives whole skips and explanations."""

@@ -1,0 +1,63 @@
+"""Runs a guarded `pmap` as a jitted `shard_map`, on releases where JAX does not do so itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Mesh, PartitionSpec
+
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import markers_in
+from nanguard.backends.jax._internals import MappedFunction
+from nanguard.reporting.console import say
+
+
+def runner_for(mapped: MappedFunction) -> Callable[..., list[Any]] | None:
+    if markers.ACTIVE.isdisjoint(markers_in(mapped.jaxpr)):
+        return None
+    if mapped.devices is None:
+        _say_unreported()
+        return None
+
+    def specs(axes: Sequence[int | None]) -> list[PartitionSpec]:
+        return [PartitionSpec(*() if at is None else (*[None] * at, mapped.axis)) for at in axes]
+
+    def on_device(*args: Any) -> list[Any]:
+        given = zip(args, mapped.in_axes, strict=True)
+        results = jaxpr_as_fun(mapped.jaxpr)(
+            *(a if at is None else a.squeeze(at) for a, at in given)
+        )
+        made = zip(results, mapped.out_axes, strict=True)
+        return [each if at is None else jax.numpy.expand_dims(each, at) for each, at in made]
+
+    mesh, in_specs = Mesh(mapped.devices, (mapped.axis,)), tuple(specs(mapped.in_axes))
+    run = jax.jit(
+        jax.shard_map(
+            on_device,
+            mesh=mesh,
+            in_specs=in_specs,
+            out_specs=specs(mapped.out_axes),
+            check_vma=False,
+        ),
+        donate_argnums=[at for at, donated in enumerate(mapped.donated) if donated],
+    )
+    places = [jax.sharding.NamedSharding(mesh, each) for each in in_specs]
+    # `pmap` takes arguments from any device, while `jit` refuses those that are elsewhere.
+    return lambda *args: run(*map(_placed, args, places))
+
+
+def _placed(array: Any, sharding: Any) -> Any:
+    there = isinstance(array, jax.Array) and array.sharding == sharding
+    return array if there else jax.device_put(array, sharding)
+
+
+@functools.cache
+def _say_unreported() -> None:
+    say(
+        f"in JAX {jax.__version__}, a pmap that is nested or spans processes skips bad updates, "
+        "but they are not reported, and other state is not put back. JAX 0.8 has no such limit"
+    )
