@@ -56,6 +56,10 @@ class Progress:
                 _process.models[id(model)] = self._model
         self._model = _process.models.get(id(model), self._model)
 
+    def for_model(self, model: object) -> Progress:
+        """For an optimizer that goes on to train another model."""
+        return Progress(model, self._patient)
+
     def good_step(self) -> None:
         _process.last_good = monotonic()
         if self.streak != 0 or _process.streak:

@@ -4,10 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax.training.dynamic_scale import DynamicScale
 from harness import FEATURES, Probe, Run
 
 from nanguard.backends.jax import Guard, clip_by_global_norm
+from nanguard.backends.jax._modes import mode
+from nanguard.guard.base import supervisor_of
+
+EXPLAINS = mode().why_unhooked is None
+
+
+def skip_without_hooks(guard, unless=True):
+    """The wrapper for old releases has no rollback, and only warns of a spike."""
+    asked = guard and supervisor_of(guard)._stated_policy
+    if not EXPLAINS and asked and (asked.rollbacks or asked.spike in ("skip", "clip") or not unless):
+        pytest.skip("this needs the hooks into JAX")
 
 
 def loss_fn(params, mean, batch):
@@ -27,6 +39,7 @@ class JitRun(Run):
         return jax.jit(step, donate_argnums=(0, 1, 2))
 
     def __init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True):
+        skip_without_hooks(guard, unless=watch)
         tx = optax.inject_hyperparams(getattr(optax, optimizer))(learning_rate=lr)
         tx = guard.protect(tx) if guard else tx
         self.params = {"w": jnp.full((FEATURES, 1), 0.1, jnp.float32), "b": jnp.zeros(1)}
@@ -76,6 +89,7 @@ class EagerProbe(Probe):
     compile = staticmethod(lambda step: step)
 
     def __init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None):
+        skip_without_hooks(guard, unless=not loss_scale)
         plain = optax.sgd(1.0) if adam_epsilon is None else optax.adam(1.0, eps=adam_epsilon)
         tx = guard.protect(plain)
         self.opt_state = tx.init(jnp.zeros(3))

@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 from nanguard.backends.jax._leaves import Shapes
 from nanguard.backends.jax._protect.snapshot import Snapshot, save_weights
@@ -25,7 +25,7 @@ class RunState(NamedTuple):
 class Model:
     """Stands for one model's weights, which are new arrays after every update."""
 
-    _by_weight: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+    _by_weight: ClassVar[weakref.WeakValueDictionary[int, Model]] = weakref.WeakValueDictionary()
     _weight: weakref.ref[Any] | None = None
 
     def follow(self, weight: Any) -> None:
