@@ -18,7 +18,11 @@ EXPLAINS = mode().why_unhooked is None
 def skip_without_hooks(guard, unless=True):
     """The wrapper for old releases has no rollback, and only warns of a spike."""
     asked = guard and supervisor_of(guard)._stated_policy
-    if not EXPLAINS and asked and (asked.rollbacks or asked.spike in ("skip", "clip") or not unless):
+    if (
+        not EXPLAINS
+        and asked
+        and (asked.rollbacks or asked.spike in ("skip", "clip") or not unless)
+    ):
         pytest.skip("this needs the hooks into JAX")
 
 

@@ -16,10 +16,16 @@ def members():
 before = members()
 
 import nanguard
-from nanguard.integrations.keras import GuardCallback
 from nanguard.patching import patches
 
+nanguard.install()
+nanguard.uninstall()
 assert patches.applied() == [] and members() == before
+
+from nanguard.integrations.keras import GuardCallback
+
+loading, before = patches.applied(), members()
+assert [each.target.rpartition("load_")[2] for each in loading] == ["weights", "model"]
 callback = GuardCallback()
 nanguard.install()
 assert keras.Model.train_on_batch.__wrapped__
@@ -27,7 +33,7 @@ nanguard.uninstall()
 assert members()[0]["save"] is not before[0]["save"]
 del callback
 nanguard.uninstall()
-assert patches.applied() == [] and members() == before
+assert patches.applied() == loading and members() == before
 """
 
 
@@ -36,6 +42,6 @@ def test_every_probe_fires():
     assert all(each.reason.endswith(".") for each in PATCHES)
 
 
-def test_importing_patches_nothing_and_uninstall_leaves_nothing():
+def test_importing_patches_only_loading_and_uninstall_leaves_nothing_else():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -18,7 +18,7 @@ from nanguard.integrations.keras._callback import (
     put_in_order,
 )
 from nanguard.integrations.keras._link import link_of, unlink
-from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK
+from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK, LOADING
 from nanguard.integrations.keras._optimizers import optimizers_of
 
 _models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that have trained under `install`
@@ -34,6 +34,7 @@ def install(settings: RunSettings) -> None:
     name = keras.backend.backend()
     if name in BACKENDS:  # the others cannot train
         CALLBACK.apply(settings)
+        LOADING.apply(settings)
         AUTOMATIC.apply(settings)
         on_uninstall.callback(_detach_all)
     if name == "tensorflow":  # whose adapter also guards Keras's optimizers outside `fit`

@@ -10,7 +10,7 @@ import numpy as np
 
 from nanguard.integrations.keras import _auto, _checkpoints
 from nanguard.integrations.keras._callback import order_callbacks
-from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK
+from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK, LOADING
 from nanguard.patching.patches import Patch, table
 
 
@@ -43,13 +43,13 @@ PATCHES = table(
     Patch("keras:Model.save", _checkpoints.on_save, CALLBACK, _SAVING, _save_and_load),
     Patch("keras:Model.save_weights", _checkpoints.on_save, CALLBACK, _SAVING, _save_and_load),
     Patch(
-        "keras:Model.load_weights", _checkpoints.on_load_weights, CALLBACK, _LOADING, _save_and_load
+        "keras:Model.load_weights", _checkpoints.on_load_weights, LOADING, _LOADING, _save_and_load
     ),
     # Private, but the one place behind all public names of `load_model`, however imported.
     Patch(
         "keras.src.saving.saving_lib:load_model",
         _checkpoints.on_load_model,
-        CALLBACK,
+        LOADING,
         _LOADING,
         _save_and_load,
     ),
