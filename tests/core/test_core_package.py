@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nanguard import Policy
 from nanguard.backends.numpy import Guard
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +37,16 @@ def test_an_adapter_without_its_framework_names_the_extra(module, extra):
         f"import sys; sys.modules.update(dict.fromkeys({hidden}))\nimport nanguard.{module}"
     )
     assert f'pip install ".[{extra}]"' in done.stderr.splitlines()[-1]
+
+
+def test_objects_that_the_first_release_pickled_still_load():
+    saved = pickle.loads((ROOT / "tests/fixtures/objects_v1.pickle").read_bytes())
+    incident, found = saved["incident"], saved["incident"].diagnosis
+    assert saved["policy"] == Policy(action="raise", patience=3, rollbacks=1)
+    assert saved["error"].incident == incident and "loss is NaN" in str(saved["error"])
+    assert (incident.tensors[0].nan, found.cause, found.samples) == (1, "domain", None)
+    assert "domain" in str(found)
+    assert pickle.loads(pickle.dumps(incident)) == incident
 
 
 def test_a_state_dict_of_version_1_still_loads():

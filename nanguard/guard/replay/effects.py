@@ -49,7 +49,7 @@ class StepEffects:
 
     def values(self) -> list[Any]:
         """What those names hold now, and the items of the small containers among that."""
-        found = [table.get(name) for table, name in self._globals]
+        found: list[Any] = [table.get(name) for table, name in self._globals]
         found += [table.get(name) for table in self._objects for name in self.attributes]
         found += map(_contents, self._cells)
         for each in list(found):
