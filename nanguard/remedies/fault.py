@@ -37,12 +37,26 @@ class Fault:
         self.seen: dict[Address, Observed] = {}
         nodes = [each for each in source.addresses if isinstance(each, ast.expr | ast.AugAssign)]
         statements = {self.syntax.statement(each) for each in nodes if source.covers(each, line)}
+        rules = [node for each in statements for node in self._derivative_rules(each)]
+        statements |= {self.syntax.statement(each) for each in rules if isinstance(each, ast.expr)}
         self.nodes = [each for each in nodes if self.syntax.statement(each) in statements]
         scopes = {self.syntax.scope(each) for each in statements}
         near = [each for each in nodes if self.syntax.scope(each) in scopes]
         near.sort(key=lambda node: abs(source.first_lines[node.lineno] - line))
         self.ops = [op for op in map(self.syntax.op, self.nodes) if op]  # of the statement
         self.nearby = [op for op in map(self.syntax.op, near) if op]  # of its scope, nearest first
+
+    def _derivative_rules(self, statement: ast.stmt) -> Iterator[ast.AST]:
+        """JAX puts what a custom derivative computes down to the line that called the function."""
+        calls = (each for each in ast.walk(statement) if isinstance(each, ast.Call))
+        called = {ast.unparse(each.func) for each in calls}
+        rules = set()
+        for op in map(self.syntax.op, self.source.addresses):
+            if op and op.name == "defvjp" and ast.unparse(op.args[0]) in called:
+                rules.add(ast.unparse(op.args[-1]))
+        for node in self.source.addresses:
+            if isinstance(node, ast.FunctionDef) and node.name in rules:
+                yield from (each for part in node.body for each in ast.walk(part))
 
     def held(self, node: ast.AST | None) -> Observed | None:
         return self.seen.get(self.source.addresses[node]) if node else None

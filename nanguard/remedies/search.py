@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -130,8 +129,7 @@ def _apply(source: Source, remedy: Remedy) -> Source | None:
 
 
 def _in_reach(found: Diagnosis, source: Source) -> bool:
-    same_file = found.file and Path(found.file).resolve() == Path(source.file).resolve()
-    return bool(same_file) and found.cause in table.CAUSES
+    return source.is_file(found.file or "") and found.cause in table.CAUSES
 
 
 def _is_learned(trace: Trace) -> bool:

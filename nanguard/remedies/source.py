@@ -40,7 +40,7 @@ class Source:
         try:
             raw = Path(file).read_bytes()
             encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
-            return cls(file, raw.decode(encoding), encoding)
+            return cls(str(Path(file).absolute()), raw.decode(encoding), encoding)
         except (OSError, SyntaxError, ValueError):
             return None
 
@@ -55,8 +55,13 @@ class Source:
     @functools.cached_property
     def functions(self) -> list[FunctionType]:
         """The program's functions that came from this file. Nothing else lists its closures."""
+        name = Path(self.file).name
         found = (each for each in gc.get_objects() if type(each) is FunctionType)
-        return [each for each in found if each.__code__.co_filename == self.file]
+        named = (each for each in found if each.__code__.co_filename.endswith(name))
+        return [each for each in named if self.is_file(each.__code__.co_filename)]
+
+    def is_file(self, file: str) -> bool:
+        return Path(file).resolve() == Path(self.file).resolve()
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:

@@ -47,7 +47,7 @@ class Trial:
             self._peek = self._thread = None
 
     @contextlib.contextmanager
-    def in_functions(self, peek: Peek) -> Iterator[None]:
+    def in_functions(self, peek: Peek = _look) -> Iterator[None]:
         """Has the file's functions run their edited text in this thread, and only here."""
         swaps = self._swaps()
         try:

@@ -63,6 +63,7 @@ def _around_next(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]
 
     def patched(source: Any, /, *default: Any) -> Any:
         shared = sys.getrefcount(source) > _UNSHARED and not _is_local(source, sys._getframe(1))
+        shared = shared and not is_own_file(sys._getframe(1).f_code.co_filename)
         if shared and not (thread.call is not None and thread.call.stands_in_for(source)):
             return hook(original, source, *default)
         return original(source, *default)
