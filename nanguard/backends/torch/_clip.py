@@ -8,10 +8,16 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.backends.torch._arrays.deferred import collect, scan_later
+from nanguard.backends.torch._arrays.deferred import Scan, scan_later
+from nanguard.backends.torch._arrays.device import Detail
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.parameters import local
-from nanguard.backends.torch._protect.ranks import ranks_sharing
+from nanguard.backends.torch._protect.ranks import (
+    Ranks,
+    in_process_group,
+    ranks_sharing,
+    ranks_sharing_flat,
+)
 from nanguard.backends.torch._thread import Clipping, thread
 from nanguard.core.rules import check_max_norm
 from nanguard.core.stats import ScanResult
@@ -34,28 +40,32 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
     """
     check_max_norm(max_norm)
     grads = list(grads) if isinstance(grads, Iterator) else grads
-    return grads, explain.call_paused(_clip, _gradients_in(grads), max_norm)
+    leaves = _leaves_of(grads)
+    return grads, explain.call_paused(_clip, leaves, max_norm)
 
 
-def _clip(found: dict[int, torch.Tensor], max_norm: float) -> torch.Tensor:
+def _clip(leaves: list[Any], max_norm: float) -> torch.Tensor:
+    found = _gradients_of(leaves)
     tensors = list(found.values())
-    scan = scan_later([""] * len(tensors), tensors)
+    scan = scan_later([""] * len(tensors), tensors, Detail.NORM)
     if not replaying():
         thread.clips += 1
         thread.recent_clips = [*thread.recent_clips[1 - _MOST_KEPT :], Clipping(list(found), scan)]
-    ranks = None if _PLAIN.issuperset(map(type, tensors)) else ranks_sharing(tensors)
-    if ranks is not None:
-        own = collect([scan])[0][0].norm
-        total = ranks.total_norm([row[0] for row in ranks.gather([own])])
-    elif isinstance(scan, ScanResult):
-        total = scan.norm
-    else:
-        norm = scan.norm
+    ranks = (ranks_sharing(leaves) or ranks_sharing_flat(leaves)) if in_process_group() else None
+    norm = scan.norm if ranks is None else _norm_of_all_shards(scan, ranks)
+    if isinstance(norm, torch.Tensor):
         _multiply_on_device(tensors, (max_norm / norm).clamp(max=1.0))
         return norm
-    if total > max_norm:
-        multiply(tensors, float(max_norm) / total)
-    return torch.scalar_tensor(total, dtype=torch.float64, device=_CPU)
+    if norm > max_norm:
+        multiply(tensors, float(max_norm) / norm)
+    return torch.scalar_tensor(norm, dtype=torch.float64, device=_CPU)
+
+
+def _norm_of_all_shards(scan: Scan, ranks: Ranks) -> torch.Tensor | float:
+    if isinstance(scan, ScanResult):
+        return ranks.total_norm([row[0] for row in ranks.gather([scan.norm])])
+    norms = ranks.gather_tensor(scan.norm.reshape(1))
+    return torch.linalg.vector_norm(norms) / ranks.replicas**0.5
 
 
 def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:
@@ -84,20 +94,24 @@ def _multiply_on_device(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -
     for values in map(_stored, tensors):
         groups.setdefault((values.device, values.dtype), []).append(values)
     for (device, dtype), group in groups.items():
-        if dtype == torch.float16:  # The factor is rounded to the gradients' dtype.
-            root = factor.sqrt().to(device)
+        # Given a factor of another dtype, each tensor would get a kernel of its own. Rounded to
+        # float16 it may be 0, and to bfloat16 up to 0.4% off, as it is in `clip_grad_norm_`.
+        if dtype == torch.float16:
+            root = factor.sqrt().to(device, dtype)
             _internals.multiply_all(group, root)
             _internals.multiply_all(group, root)
         else:
-            _internals.multiply_all(group, factor.to(device))
+            _internals.multiply_all(group, factor.to(device, dtype))
 
 
-def _gradients_in(tree: Any) -> dict[int, torch.Tensor]:
-    """By id, so that a tied weight counts once."""
+def _leaves_of(tree: Any) -> list[Any]:
     if type(tree) is list and _PLAIN.issuperset(map(type, tree)):
-        leaves = tree
-    else:
-        leaves = list(tree.parameters()) if isinstance(tree, torch.nn.Module) else flatten(tree)[1]
+        return tree
+    return list(tree.parameters() if isinstance(tree, torch.nn.Module) else flatten(tree)[1])
+
+
+def _gradients_of(leaves: list[Any]) -> dict[int, torch.Tensor]:
+    """By id, so that a tied weight counts once."""
     found = {}
     for leaf in leaves:
         gradient = leaf.grad if type(leaf) is torch.nn.Parameter else _gradient_of(leaf)

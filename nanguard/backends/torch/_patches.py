@@ -27,6 +27,7 @@ from nanguard.backends.torch._moments import (
 from nanguard.backends.torch._protect import scaler
 from nanguard.backends.torch._protect.backward import on_backward
 from nanguard.backends.torch._protect.step import guarded_step
+from nanguard.backends.torch._ranks.observer import on_new_wrapper
 from nanguard.guard.replay.sandbox import unless_replaying
 from nanguard.patching.patches import Patch, table
 
@@ -63,6 +64,11 @@ def _step_of_base_class() -> None:
     Subclass([torch.zeros(1)], {}).step()
 
 
+def _wrap_for_ranks() -> None:
+    with contextlib.suppress(TypeError):
+        torch.nn.parallel.DistributedDataParallel()
+
+
 # `__setstate__` makes copies and loads pickles.
 _CONSTRUCTORS: dict[str, Callable[[], None]] = {"__init__": _train, "__setstate__": _copy}
 
@@ -74,6 +80,13 @@ PATCHES = table(
         "It shows the loss, and the gradients before the script clips them.",
         _train,
         functools.partial(intercept, compilable=False),
+    ),
+    Patch(
+        "torch.nn.parallel:DistributedDataParallel.__init__",
+        on_new_wrapper,
+        PROTECT,
+        "A model that is wrapped after some updates must from then on be judged by all ranks.",
+        _wrap_for_ranks,
     ),
     # On the class, since a wrapper on a scaler would be pickled along with it.
     Patch(

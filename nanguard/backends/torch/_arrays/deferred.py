@@ -54,6 +54,13 @@ class Pending:
             others.append(torch.full_like(first, self.on_host[4]))
         return functools.reduce(torch.hypot, [each.to(first) for each in others], first)
 
+    def same_as(self, other: Pending | ScanResult) -> bool:
+        """Whether both are scans of the same tensors, with no edit in between that shows."""
+        return isinstance(other, Pending) and self._stamps() == other._stamps()
+
+    def _stamps(self) -> set[tuple[int, int]]:
+        return {(id(each()), at) for each, at in zip(self._sources, self._versions, strict=True)}
+
     def finish(self, downloads: Iterator[list[float]]) -> None:
         """Read the reductions. A bad tensor is counted, for a second sync, if it is as it was."""
         to_count = {}
@@ -94,9 +101,12 @@ class Pending:
         return tensor if tensor is not None and version(tensor) == self._versions[place] else None
 
 
+Scan = ScanResult | Pending
+
+
 def scan_later(
     names: Sequence[str], tensors: Sequence[torch.Tensor], detail: Detail = Detail.ALL
-) -> ScanResult | Pending:
+) -> Scan:
     """Scan tensors in host memory at once, and start on the others without waiting."""
     found = cpu.scan_in_place(tensors, PLAIN_TYPES, FORMATS)
     if found:
@@ -108,9 +118,7 @@ def scan_later(
 class Transfer:
     """Scans and scalars that are to reach the host together, as `vectors`."""
 
-    def __init__(
-        self, scans: Sequence[ScanResult | Pending], scalars: Sequence[torch.Tensor | float] = ()
-    ) -> None:
+    def __init__(self, scans: Sequence[Scan], scalars: Sequence[torch.Tensor | float] = ()) -> None:
         self._scans = scans
         self._waiting = [
             scan for scan in dict.fromkeys(scans) if isinstance(scan, Pending) and not scan.result
@@ -137,7 +145,7 @@ class Transfer:
 
 
 def collect(
-    scans: Sequence[ScanResult | Pending], scalars: Sequence[torch.Tensor | float] = ()
+    scans: Sequence[Scan], scalars: Sequence[torch.Tensor | float] = ()
 ) -> tuple[list[ScanResult], list[float]]:
     """The scans' results and the scalars' values, for one host sync on each device in use."""
     transfer = Transfer(scans, scalars)

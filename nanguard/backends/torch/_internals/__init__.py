@@ -130,11 +130,6 @@ def scaler_state(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer)
     return [scaler._scale, *flags.values()]
 
 
-def may_leave_early(wrapper: torch.nn.Module) -> bool:
-    """Under `DistributedDataParallel.join`, a rank out of data answers only DDP's collectives."""
-    return bool(wrapper._join_config.enable)
-
-
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """The public `values` refuses an uncoalesced tensor, and coalescing makes a copy."""
     return tensor._values()

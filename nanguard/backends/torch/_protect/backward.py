@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.backends.torch._arrays.deferred import scan_later
+from nanguard.backends.torch._arrays.deferred import Scan, scan_later
+from nanguard.backends.torch._arrays.device import Detail
+from nanguard.backends.torch._device.schedule import UNSEEN, Schedule
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.parameters import Parameters, holds_data, local
-from nanguard.backends.torch._protect.ranks import Ranks, find_ranks, in_process_group
+from nanguard.backends.torch._protect.ranks import Ranks
+from nanguard.backends.torch._ranks.observer import RankObserver
 from nanguard.backends.torch._thread import inside_backward, thread
 from nanguard.guard.step import StepCall, replaying
 
 Scalar = Any  # a float, or a tensor of one element that has yet to leave its device
-Scan = Any  # what `scan_later` gives
 
 _MOST_PASSES = 1024  # a script may differentiate for ever without updating
 _MOST_MISSED = 8
@@ -29,7 +30,7 @@ _MOST_MISSED = 8
 @dataclass(slots=True)
 class Pass:
     losses: list[Scalar]
-    gradients: Scan  # all that has accumulated so far
+    gradients: Scan  # all that has accumulated so far, or `UNSEEN`
     call: StepCall | None
     own_gradients: list[Scan]  # on many ranks, this rank's before they were averaged
 
@@ -47,12 +48,12 @@ class BackwardObserver:
     """
 
     def __init__(self, parameters: Parameters) -> None:
-        self.ranks: Ranks | None = None
+        self.others = RankObserver(parameters)
+        self.schedule = Schedule()
         self._parameters = parameters
         self._passes: list[Pass] = []
         self._first_gradient: Callable[[], torch.Tensor | None] = lambda: None
-        self._own_gradients: list[Scan] = []
-        self._started = False
+        self._left: list[int] = []  # the stamp after the last pass, if that was not read
         self.training_thread: int | None = None  # the thread of the last update
         self._stamp: list[int] = []
         self._missed = 0
@@ -61,14 +62,18 @@ class BackwardObserver:
         _active.add(self._reference)
         weakref.finalize(self, _remove, self._wake_hooks).atexit = False
 
+    @property
+    def ranks(self) -> Ranks | None:
+        return self.others.ranks
+
     def close(self) -> None:
         """Sees no more passes."""
         _active.discard(self._reference)
         _remove(self._wake_hooks)
 
     def take(self) -> list[Pass]:
-        if not self._started:
-            self._start(())
+        self.others.before_update(bool(self._passes))
+        self.schedule.after_update(len(self._passes))
         if self._wake_hooks:
             _active.add(self._reference)
         self.training_thread = threading.get_ident()
@@ -76,51 +81,49 @@ class BackwardObserver:
         return passes
 
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
-        if not self._started and in_process_group():
-            self._start(roots)
-        self._own_gradients.clear()
         gradients = self._parameters.gradients()[1]
         self._stamp = _internals.stamp(gradients) if gradients else []
+        if self._passes and self._first_gradient() is None and not self._are_kept(gradients):
+            self._passes.clear()  # The script threw those gradients away, and their losses too.
+        elif self._passes and self._left and self._left != self._stamp and not self.others.own:
+            self.schedule.be_thorough()
+        self.others.before_pass(roots, self.schedule.may_be_last(len(self._passes) + 1))
 
     def after_pass(self, roots: Sequence[torch.Tensor], call: StepCall | None) -> None:
         if self._wake_hooks:
             _remove(self._wake_hooks)
         names, gradients = self._parameters.gradients()
+        own = self.others.after_pass()
         untouched = self._stamp and self._stamp == _internals.stamp(gradients)
         # FSDP accumulates inside its DTensors, whose versions do not show it.
-        if not gradients or (untouched and not self._own_gradients):
+        if own is None and (untouched or not gradients):
             self._missed += 1
-            if self._missed >= _MOST_MISSED and self.ranks is None:
+            if self._missed >= _MOST_MISSED and self.others.own is None:
                 self._suspend()
             return
         self._missed = 0
-        if self._passes and self._first_gradient() is None:
-            self._passes.clear()  # The script threw those gradients away, and their losses too.
-        elif len(self._passes) == _MOST_PASSES:
+        if len(self._passes) == _MOST_PASSES:
             del self._passes[0]
-        self._first_gradient = weakref.ref(gradients[0])
+        if gradients:  # FSDP has none before it reduces them, nor for an empty shard.
+            self._first_gradient = weakref.ref(gradients[0])
         # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
         losses = [scalar(each) for each in roots if each.numel() == 1 and each.is_floating_point()]
-        scan = scan_later(names, gradients)
-        self._passes.append(Pass(losses, scan, call, self._own_gradients.copy()))
+        if gradients and (gradients[0].is_cpu or self.schedule.wants(len(self._passes) + 1)):
+            scan, self._left = scan_later(names, gradients, Detail.NORM), []
+        else:
+            scan, self._left = UNSEEN, _internals.stamp(gradients)
+        self._passes.append(Pass(losses, scan, call, own or []))
+
+    def _are_kept(self, gradients: Sequence[torch.Tensor]) -> bool:
+        """Engines replace gradients with views of their buckets, or hold them out of sight."""
+        hidden = self._passes[-1].gradients is UNSEEN and not self._left
+        return self.others.engine is not None and (bool(gradients) or hidden)
 
     def _suspend(self) -> None:
         reference, self._stamp, self._missed = self._reference, [], 0
         self._wake_hooks += _hook(self._parameters.tensors, lambda _: _active.add(reference))
         if self._wake_hooks:
             _active.discard(reference)
-
-    def _start(self, roots: Sequence[torch.Tensor]) -> None:
-        """By the first backward pass, the model has been wrapped and the ranks have met."""
-        self._started = True
-        self.ranks = find_ranks(self._parameters.tensors)
-        if self.ranks is None:
-            return
-        hook = functools.partial(_scan_own_gradient, self._own_gradients)
-        # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
-        leaves = _leaves_of(roots) if self.ranks.sharded else self._parameters.tensors
-        plain = [each for each in leaves if not hasattr(each, "to_local")]
-        weakref.finalize(self, _remove, _hook(plain, hook)).atexit = False
 
 
 def scalar(loss: torch.Tensor) -> Scalar:
@@ -172,20 +175,3 @@ def _hook(parameters: Sequence[torch.Tensor], hook: Callable[[torch.Tensor], Non
 def _remove(handles: list[Any]) -> None:
     while handles:
         handles.pop().remove()
-
-
-def _scan_own_gradient(scans: list[Scan], parameter: torch.Tensor) -> None:
-    if parameter.grad is not None and not replaying():
-        with _internals.unrecorded():
-            scans.append(scan_later([""], [parameter.grad]))
-
-
-def _leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending, seen = [root.grad_fn for root in roots], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-                yield leaf

@@ -11,6 +11,8 @@ from torch import nn
 
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._arrays.device import capturing
+from nanguard.backends.torch._device.masks import Masks
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect.parameters import Named, holds_data, local, plain_name
@@ -18,7 +20,8 @@ from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.stats import ScanResult
 from nanguard.reporting.failures import WarnOnError
 
-# Masks and tables larger than this are copied again only when their version has changed.
+# Masks and tables larger than this are copied again only when their version has changed. Until it
+# has, their copy is in host memory.
 _LARGE = 1 << 16
 
 _by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
@@ -30,6 +33,7 @@ class _Kept(NamedTuple):
     tensor: torch.Tensor
     version: int
     copy: torch.Tensor
+    device: torch.device | None = None  # of the tensor then, since `Module.to` may move it in place
 
 
 class Buffers:
@@ -37,6 +41,7 @@ class Buffers:
     has edited a buffer in between, as by loading a checkpoint: a skip must not undo that."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.masks = Masks()
         self._model = model
         self._owners: list[tuple[str, nn.Module]] = []
         self._kept: dict[str, _Kept] = {}
@@ -95,10 +100,13 @@ class Buffers:
                 copies.append(old.copy)
                 sources.append(values)
                 if not untouched:
-                    self._kept[name] = _Kept(tensor, version, old.copy)
+                    self._kept[name] = _Kept(tensor, version, old.copy, values.device)
             else:
+                changes = old is not None and old.device == values.device and only is None
+                on_host = values.numel() > _LARGE and not (changes or capturing())
                 with torch.inference_mode(False):
-                    self._kept[name] = _Kept(tensor, version, values.clone())
+                    copy = values.to("cpu" if on_host else values.device, copy=True)
+                self._kept[name] = _Kept(tensor, version, copy, values.device)
         for copies, sources in groups.values():
             _internals.copy_all(copies, sources)
         if only is None and self._owners:
@@ -108,7 +116,7 @@ class Buffers:
     def restore(self, bad: Collection[str], *, whole: bool) -> None:
         """Puts back the `bad` ones, or with `whole` all that have kept their shape."""
         for name, module, key, tensor in list(self._slots()):
-            if name in bad or (whole and self._fits(name, tensor)):
+            if name in bad or (whole and self._fits(name, tensor) and self._moves(name, tensor)):
                 if name in self._kept:
                     _put_back(module, key, self._kept[name])
                 else:
@@ -122,7 +130,21 @@ class Buffers:
     def earlier(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer, with what it held before this step's forward passes."""
         slots = (slot for slot in self._slots() if self._fits(slot[0], slot[3]))
-        return [(tensor, self._kept[name].copy.clone()) for name, _, _, tensor in slots]
+        return [
+            (t, self._kept[name].copy.clone()) for name, _, _, t in slots if self._moves(name, t)
+        ]
+
+    def beside_their_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """The values that may have changed, each with its copy. None unless writing the copies
+        into them, on their device, is all that `restore` would do."""
+        pairs = []
+        for name, _, _, tensor in self._slots():
+            if self._moves(name, tensor):
+                kept = self._kept.get(name)
+                if kept is None or kept.tensor is not tensor or not _alike(kept.copy, tensor):
+                    return None
+                pairs.append((local(tensor), kept.copy))
+        return pairs
 
     def saved(self) -> dict[str, torch.Tensor]:
         return {name: kept.copy.to("cpu", copy=True) for name, kept in self._kept.items()}
@@ -135,7 +157,7 @@ class Buffers:
 
     def _take_up_edits(self) -> None:
         edited = {name: each for name, _, _, each in self._slots() if self._edited(name, each)}
-        if edited:
+        if edited and not capturing():
             floats = {name: each for name, each in edited.items() if _is_inexact(each)}
             scanned = scan_tensors(list(floats), list(floats.values()))
             self.keep(edited.keys() - {name for name, stats in scanned.items() if stats.nan})
@@ -143,6 +165,10 @@ class Buffers:
     def _edited(self, name: str, tensor: torch.Tensor) -> bool:
         kept = self._kept.get(name)
         return not (kept and kept.tensor is tensor and kept.version == _internals.version(tensor))
+
+    def _moves(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether it may differ from its copy. A small one may, whatever its version says."""
+        return tensor.numel() <= _LARGE or self._edited(name, tensor)
 
     def _fits(self, name: str, tensor: torch.Tensor) -> bool:
         return name in self._kept and self._kept[name].copy.shape == local(tensor).shape

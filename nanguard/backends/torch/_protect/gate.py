@@ -12,10 +12,11 @@ from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect import consensus
 from nanguard.backends.torch._protect.backward import scalar
-from nanguard.backends.torch._protect.measure import MeasuredStep
+from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
-from nanguard.backends.torch._protect.ranks import rank
+from nanguard.backends.torch._protect.ranks import Ranks, rank
 from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of
+from nanguard.backends.torch._ranks import engines
 from nanguard.backends.torch._thread import thread
 from nanguard.core import rules
 from nanguard.core.decision import NONFINITE, WARN, Decision
@@ -45,7 +46,7 @@ class TorchGate(Gate):
     _signs: Sequence[float] = ()  # that the fault arose on this rank
     _first_bad_evaluation: _BadEvaluation | None = None
     _bad_points: tuple[object, ...] = ()
-    _abandoned = _only_closure = False
+    _abandoned = _only_closure = _verified = False
     _step: MeasuredStep
     _attempt: Attempt
 
@@ -70,7 +71,7 @@ class TorchGate(Gate):
         """Takes a closure's further evaluation. A line search may back away from a bad point, so
         only where it ends is judged."""
         self._loss = loss
-        step, protected = self._measure_here(verify_weights=False), self.protected
+        step, protected = self._read(self._start_reading(verify_weights=False))[0], self.protected
         if step.measurements.for_decision().nonfinite and protected.backward.ranks is None:
             self._bad_points += (self._point(),)
             if self._first_bad_evaluation is None:
@@ -90,6 +91,7 @@ class TorchGate(Gate):
         del self._attempt  # It refers to this gate, and the cycle would keep the optimizer alive.
         for buffers in protected.buffers:
             buffers.keep()
+        engines.after_update(protected, attempt)
         if pending is not None:
             self._after_incident(pending, attempt.decision)
         return pending
@@ -111,19 +113,22 @@ class TorchGate(Gate):
         protected = self.protected
         if verify_weights:
             protected.find_buffers()
-        self._step = self._measure_here(verify_weights)
-        measurements = self._step.measurements
-        if protected.backward.ranks is not None:
-            self._signs, ranks = consensus.suspicion(measurements), protected.ranks
-            if ranks is None:
-                consensus.trust_only_gradients(measurements)
-            else:
-                consensus.agree(ranks, measurements)
+        reading = self._start_reading(verify_weights)
+        others, ranks = protected.backward.others, protected.ranks
+        if ranks is not None:
+            measurements = self._confer(ranks, reading, verify_weights)
+        else:
+            self._step = self._read(reading)[0]
+            measurements = self._step.measurements
+            if others.ranks is not None or others.by_hand or others.unknown:
+                engines.judge_without_conferring(others, measurements)
         if measurements.scaler_overflow:
             measurements.allow_for_scaler(self._step.scale)
         return measurements
 
     def dead_weights(self) -> Sequence[Fault]:
+        if self._verified:  # by some rank, which will not come to confer
+            return ()
         return self._on_any_rank(self.protected.meter.dead_weights(self.optimizer))
 
     def on_incident(self, measurements: Measurements, decision: Decision) -> None:
@@ -177,22 +182,46 @@ class TorchGate(Gate):
             for flag in _internals.scaler_state(scaler, self.optimizer)[1:]:
                 flag.zero_()
 
-    def _measure_here(self, verify_weights: bool) -> MeasuredStep:
+    def _start_reading(self, verify_weights: bool) -> MeasuredStep | Reading:
         """This rank's own view of the step."""
         protected, loss = self.protected, self._loss
         passes = protected.backward.take()
         stated = protected.supervisor.observed.take(protected, thread.passes)
         if not (stated or passes) and isinstance(loss, torch.Tensor | float):
             stated = [loss if isinstance(loss, float) else scalar(loss)]
-        return protected.meter.measure(
+        return protected.meter.start(
             self.optimizer, passes, stated, protected.buffers, protected.scaler, verify_weights
         )
+
+    def _read(
+        self, reading: MeasuredStep | Reading, beside: torch.Tensor | None = None
+    ) -> tuple[MeasuredStep, list[float]]:
+        if isinstance(reading, Reading):
+            return reading.wait(beside)
+        return reading, [] if beside is None else beside.tolist()
+
+    def _confer(
+        self, ranks: Ranks, reading: MeasuredStep | Reading, verified: bool
+    ) -> Measurements:
+        others = self.protected.backward.others
+        standing = consensus.Standing(verified, others.has_been_alone)
+        early = consensus.send_early(ranks, reading, standing) if ranks.confers_early else None
+        self._step, values = self._read(reading, early)
+        measurements = self._step.measurements
+        self._signs = consensus.suspicion(measurements)
+        self._verified, apart = consensus.agree(ranks, measurements, standing, values)
+        if apart:
+            others.has_been_alone = False
+            consensus.share_history(ranks, self.protected.tracker)
+        return measurements
 
     def _after_incident(self, pending: PendingIncident, decision: Decision) -> None:
         protected, ranks, verdict = self.protected, self.protected.ranks, decision.verdict
         if ranks is not None:
             if verdict.kind:
-                origin = consensus.find_origin(ranks, self._step.passes, self._signs)
+                origin, seen = consensus.find_origin(ranks, self._step.passes, self._signs)
+                if not seen and verdict.kind == NONFINITE:
+                    engines.doubt_origin(protected)
             else:  # A divergence is no rank's fault, and is still to be printed only once.
                 origin = int(min(ranks.gather([rank()]))[0])
             pending.measurements.origin = origin
@@ -230,7 +259,9 @@ class OverflowGate(TorchGate):
         super().__init__(protected, optimizer)
         self._loss_scale = loss_scale
 
-    def _measure_here(self, verify_weights: bool) -> MeasuredStep:
-        step = super()._measure_here(verify_weights)
+    def _read(
+        self, reading: MeasuredStep | Reading, beside: torch.Tensor | None = None
+    ) -> tuple[MeasuredStep, list[float]]:
+        step = super()._read(reading, beside)[0]  # Without the values, the ranks confer in full.
         step.measurements.scaler_overflow, step.scale = True, self._loss_scale
-        return step
+        return step, []

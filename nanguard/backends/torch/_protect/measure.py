@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any
@@ -12,8 +12,12 @@ import torch
 
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays import scan_tensors
-from nanguard.backends.torch._arrays.deferred import collect, scan_later
-from nanguard.backends.torch._protect.backward import Pass, Scalar, Scan
+from nanguard.backends.torch._arrays.deferred import Pending, Scan, Transfer, scan_later
+from nanguard.backends.torch._arrays.device import Detail, download, join
+from nanguard.backends.torch._device import headroom, masks
+from nanguard.backends.torch._device.schedule import UNSEEN, Schedule
+from nanguard.backends.torch._device.summary import Summary, Unsummarised, summarise
+from nanguard.backends.torch._protect.backward import Pass, Scalar
 from nanguard.backends.torch._protect.buffers import Buffers
 from nanguard.backends.torch._protect.parameters import Named, Parameters
 from nanguard.backends.torch._protect.settings import read_settings
@@ -33,42 +37,21 @@ class MeasuredStep:
 
     measurements: Measurements
     passes: list[Pass]
+    applied: ScanResult  # the gradients as the optimizer would get them
     scale: float = 1.0  # the scaler's
     culprit: Pass | None = None  # the first with a bad loss or gradient
 
 
-class _Download:
-    """Brings scans and scalars from their devices in one transfer.
-
-    Each list that it is given holds host values after `finish`.
-    """
-
-    def __init__(self) -> None:
-        self._scans: list[list[Any]] = []
-        self._scalars: list[list[Any]] = []
-
-    def scans(self, scans: Iterable[Scan]) -> list[ScanResult]:
-        self._scans.append(list(scans))
-        return self._scans[-1]
-
-    def scalars(self, scalars: Iterable[Scalar]) -> list[float]:
-        self._scalars.append(list(scalars))
-        return self._scalars[-1]
-
-    def finish(self) -> None:
-        scans, scalars = collect(list(chain(*self._scans)), list(chain(*self._scalars)))
-        for lists, values in ((self._scans, iter(scans)), (self._scalars, iter(scalars))):
-            for each in lists:
-                each[:] = islice(values, len(each))
-
-
 class StepMeter:
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self._baseline = WeightBaseline()
+    def __init__(
+        self, parameters: Parameters, baseline: WeightBaseline, schedule: Schedule
+    ) -> None:
+        self.parameters = parameters
+        self.baseline = baseline
+        self.schedule = schedule
         self._clips_seen = thread.clips
 
-    def measure(
+    def start(
         self,
         optimizer: torch.optim.Optimizer,
         passes: list[Pass],
@@ -76,61 +59,28 @@ class StepMeter:
         buffers: Sequence[Buffers],
         scaler: torch.amp.GradScaler | None,
         verify: bool,
-    ) -> MeasuredStep:
+    ) -> MeasuredStep | Reading:
         """`stated` are losses that the script has named. `verify` adds the weights."""
-        names, tensors = gradients = self._parameters.gradients()
-        scan = scan_later(names, tensors)
-        clippings = self._clippings(tensors) if self._clips_seen != thread.clips else ()
-        suspects, doubtful, rate = read_settings(optimizer)
-        limit, narrow = _limits(tensors)
+        gradients = self.parameters.gradients()
+        scan = scan_later(*gradients, Detail.GLANCE)
+        clippings = self._clippings(gradients[1]) if self._clips_seen != thread.clips else ()
+        suspects, doubtful, rate = settings = read_settings(optimizer)
+        limit, narrow = limits = _limits(gradients[1])
         if len(passes) == 1 and not (buffers or scaler or verify or suspects or doubtful or narrow):
             plain = _plainly_sound(passes[0], stated, scan, clippings, limit, rate)
             if plain is not None:
                 return plain
-
-        download = _Download()
-        at_step = download.scans([scan])
-        delivered = download.scans(each.gradients for each in passes)
-        unclipped = download.scans(each.before for each in clippings)
-        buffer_scans = download.scans(scan_later(*each.current()) for each in buffers)
-        weights = download.scans([scan_later(*self._weights(optimizer))] if verify else [])
-        losses = [download.scalars(each.losses) for each in passes]
-        stated, settings = download.scalars(stated), download.scalars(suspects.values())
-        scaling = download.scalars(_internals.scaler_state(scaler, optimizer) if scaler else [1.0])
-        download.finish()
-
-        scale, *overflows = scaling
-        fused = getattr(optimizer, "grad_scale", None) is not None  # It unscales for itself.
-        now = rules.unscaled(at_step[0], scale if fused else 1.0)
-        kept = slice(_first_kept(delivered), None)
-        stages = [rules.unscaled(each, scale) for each in delivered[-1:]]
-        stages += map(_renamed, unclipped, clippings, repeat(gradients))
-        worst = rules.worst_stage([*stages, now])
-        faults = [
-            *chain(*map(Buffers.faults, buffers, buffer_scans)),
-            *chain(*map(self._baseline.dead_weights, weights)),
-            *chain(*map(scalar_faults, repeat(Role.RATE), suspects, settings)),
-        ]
-        clipped = bool(clippings) and worst.norm > limit >= now.norm
-        measurements = Measurements(
-            _loss(stated, losses[kept]),
-            worst,
-            faults,
-            limit,
-            clipped,
-            norm_now=now.norm,
-            doubtful=doubtful or narrow or rules.is_huge_update(rate, now.norm, limit),
-            scaler_overflow=any(overflows),
-        )
-        culprit = _culprit(passes[kept], delivered[kept], losses[kept])
-        return MeasuredStep(measurements, passes[kept], scale, culprit)
+        reading = Reading(self, passes, stated, settings, limits)
+        reading.add_gradients(scan, clippings, gradients)
+        reading.add_state(optimizer, buffers, scaler, verify)
+        return reading
 
     def dead_weights(self, optimizer: torch.optim.Optimizer) -> list[Fault]:
-        return self._baseline.dead_weights(scan_tensors(*self._weights(optimizer)))
+        return self.baseline.dead_weights(scan_tensors(*self.weights(optimizer)))
 
-    def _weights(self, optimizer: torch.optim.Optimizer) -> Named:
-        names, weights = self._parameters.weights()
-        state_names, state = state_tensors(optimizer, self._parameters)
+    def weights(self, optimizer: torch.optim.Optimizer) -> Named:
+        names, weights = self.parameters.weights()
+        state_names, state = state_tensors(optimizer, self.parameters)
         return [*names, *state_names], [*weights, *state]
 
     def _clippings(self, gradients: Sequence[torch.Tensor]) -> list[Clipping]:
@@ -141,16 +91,168 @@ class StepMeter:
         return [each for each in recent if not ids.isdisjoint(each.ids)]
 
 
+class Reading:
+    """The measurements of a step while they are on their way from the device.
+
+    It keeps no gradient alive, so it can be finished a step later, and once for each replay of a
+    CUDA graph. Each list from `_scans` or `_scalars` holds host values from `finish` on.
+    """
+
+    def __init__(
+        self,
+        meter: StepMeter,
+        passes: list[Pass],
+        stated: list[Scalar],
+        settings: tuple[dict[str, Any], bool, float],
+        limits: tuple[float, bool],
+    ) -> None:
+        self.passes = passes
+        self._suspects, self.doubtful, self.rate = settings
+        self.limit, self.narrow = limits
+        self._meter = meter
+        self._scan_lists: list[list[Any]] = []
+        self._scalar_lists: list[list[Any]] = []
+        self._losses = [self._scalars(each.losses) for each in passes]
+        self._stated = self._scalars(stated)
+        self._settings = self._scalars(self._suspects.values())
+
+    def add_gradients(self, now: Scan, clippings: Sequence[Clipping], gradients: Named) -> None:
+        self._now = self._scans([now])
+        self._delivered = self._scans(each.gradients for each in self.passes)
+        self._unclipped = self._scans(each.before for each in clippings)
+        self.clippings = clippings
+        self._names = dict(
+            zip(map(id, gradients[1]), gradients[0], strict=True) if clippings else ()
+        )
+        last = self._delivered[-1] if self.passes else None
+        self._clip_came_next = bool(clippings) and (
+            last is UNSEEN or (isinstance(last, Pending) and last.same_as(self._unclipped[0]))
+        )
+
+    def add_state(
+        self,
+        optimizer: torch.optim.Optimizer,
+        buffers: Sequence[Buffers],
+        scaler: torch.amp.GradScaler | None,
+        verify: bool,
+    ) -> None:
+        self._buffers = buffers
+        self._buffer_scans = [each.masks.scan(*each.current()) for each in buffers]
+        self._ordinary = self._scans(each.ordinary for each in self._buffer_scans)
+        self._masks = self._scans(each.masks for each in self._buffer_scans)
+        self._weights = self._scans([scan_later(*self._meter.weights(optimizer))] if verify else [])
+        self._scaling = self._scalars(_internals.scaler_state(scaler, optimizer) if scaler else [])
+        self._unscales = getattr(optimizer, "grad_scale", None) is not None  # as fused ones do
+        self._groups = optimizer.param_groups
+        self._largest = self._scalars(headroom.largest_values(optimizer) if self.narrow else ())
+        self._transfer = Transfer(list(chain(*self._scan_lists)), list(chain(*self._scalar_lists)))
+        self.vectors = self._transfer.vectors
+
+    def summary(self) -> Summary | None:
+        """None if the device alone cannot tell whether the step is sound."""
+        if not all(self._names.keys() >= set(each.ids) for each in self.clippings):
+            return None
+        scale, *overflows = self._scaling or [None]
+        stages = [(each, scale) for each in self._delivered[-1:]]
+        stages += [(each, None) for each in self._unclipped]
+        stages.append((self._now[0], scale if self._unscales else None))
+        others = [*chain(*self._losses), *self._stated, *self._settings]
+        others += [*self._ordinary, *self._weights]
+        others += [(1 - each.sum()).reciprocal() for each in overflows]  # Inf where it is set
+        try:
+            return summarise(stages, others, self._masks)
+        except Unsummarised:
+            return None
+
+    def losses(self) -> list[Scalar]:
+        """Those whose mean is the loss of a sound step."""
+        return self._stated or list(chain(*self._losses))
+
+    def wait(self, beside: torch.Tensor | None = None) -> tuple[MeasuredStep, list[float]]:
+        """Finishes now. The values of the vector `beside` come along in the same transfer."""
+        if beside is None:
+            return self.finish(iter(download(self.vectors))), []
+        *own, values = download([*self.vectors, beside])
+        return self.finish(iter(own)), values
+
+    def joined(self, beside: torch.Tensor) -> torch.Tensor:
+        return join([*self.vectors, beside])
+
+    def finish(self, downloads: Iterator[list[float]]) -> MeasuredStep:
+        """Takes the values of `vectors`."""
+        results = self._transfer.finish(downloads)
+        for lists, found in zip((self._scan_lists, self._scalar_lists), results, strict=True):
+            values = iter(found)
+            for each in lists:
+                each[:] = islice(values, len(each))
+
+        scale, *overflows = self._scaling or [1.0]
+        delivered, limit = self._delivered, self.limit
+        now = rules.unscaled(self._now[0], scale if self._unscales else 1.0)
+        kept = slice(_first_kept(delivered), None)
+        seen = [each for each in delivered[kept] if each is not UNSEEN]
+        stages = [rules.unscaled(each, scale) for each in seen[-1:]]
+        stages += map(_renamed, self._unclipped, self.clippings, repeat(self._names))
+        worst = rules.worst_stage([*stages, now])
+        faults = [
+            *self._buffer_faults(),
+            *chain(*map(self._meter.baseline.dead_weights, self._weights)),
+            *chain(*map(scalar_faults, repeat(Role.RATE), self._suspects, self._settings)),
+        ]
+        unproven = self.narrow and not headroom.is_safe(self._groups, self._largest, now.absmax)
+        measurements = Measurements(
+            _loss(self._stated, self._losses[kept]),
+            worst,
+            faults,
+            limit,
+            clipped=bool(self.clippings) and worst.norm > limit >= now.norm,
+            norm_now=now.norm,
+            doubtful=self.doubtful or unproven or rules.is_huge_update(self.rate, now.norm, limit),
+            scaler_overflow=any(overflows),
+        )
+        self._update_schedule(stages, worst)
+        passes = self.passes[kept]
+        last = worst if delivered and delivered[-1] is UNSEEN and not stages[1:] else None
+        scans = [*delivered[kept][:-1], last] if last else delivered[kept]
+        return MeasuredStep(
+            measurements, passes, now, scale, _culprit(passes, scans, self._losses[kept])
+        )
+
+    def _buffer_faults(self) -> Iterator[Fault]:
+        results = map(masks.merged, self._ordinary, self._masks)
+        for buffers, scan, result in zip(self._buffers, self._buffer_scans, results, strict=True):
+            faults = buffers.faults(result)
+            if not faults:
+                buffers.masks.learn(scan, result)
+            yield from faults
+
+    def _update_schedule(self, stages: Sequence[ScanResult], worst: ScanResult) -> None:
+        # Versions miss a write through `.data`, such as a loss scaler's.
+        unchanged = self._clip_came_next and math.isclose(stages[0].norm, stages[:2][-1].norm)
+        self._meter.schedule.clip_follows = unchanged and not self._scaling
+        if not worst.finite:
+            self._meter.schedule.be_thorough()
+
+    def _scans(self, scans: Iterable[Scan]) -> list[Any]:
+        self._scan_lists.append(list(scans))
+        return self._scan_lists[-1]
+
+    def _scalars(self, scalars: Iterable[Scalar]) -> list[Any]:
+        self._scalar_lists.append(list(scalars))
+        return self._scalar_lists[-1]
+
+
 def _plainly_sound(
     only: Pass,
     stated: list[Scalar],
-    now: Scan,
+    now: Any,
     clippings: Sequence[Clipping],
     limit: float,
     rate: float,
 ) -> MeasuredStep | None:
     """Measures the usual step on the CPU in few calls, which small models need. Else None."""
-    delivered, losses = only.gradients, only.losses + stated
+    delivered: Any = only.gradients
+    losses = only.losses + stated
     unclipped = [each.before for each in clippings] if clippings else ()
     for scan in (delivered, now, *unclipped):
         if type(scan) is not ScanResult or not scan.finite or scan.norm > delivered.norm:
@@ -160,7 +262,8 @@ def _plainly_sound(
     for loss in losses:
         if type(loss) is not float or not math.isfinite(loss):
             return None
-    return MeasuredStep(Measurements(losses[-1], delivered, (), limit, False, now.norm), [only])
+    measurements = Measurements(losses[-1], delivered, (), limit, False, now.norm)
+    return MeasuredStep(measurements, [only], now)
 
 
 def _limits(gradients: Sequence[torch.Tensor]) -> tuple[float, bool]:
@@ -173,7 +276,8 @@ def _limits(gradients: Sequence[torch.Tensor]) -> tuple[float, bool]:
 def _first_kept(delivered: Sequence[ScanResult]) -> int:
     """A NaN survives accumulation. If it is gone, the script has dropped that batch itself."""
     for index in range(len(delivered) - 1, 0, -1):
-        if delivered[index].finite and not delivered[index - 1].finite:
+        scan = delivered[index]
+        if scan.finite and scan is not UNSEEN and not delivered[index - 1].finite:
             return index
     return 0
 
@@ -187,15 +291,19 @@ def _loss(stated: list[float], by_pass: Sequence[Sequence[float]]) -> float | No
 def _culprit(
     passes: Sequence[Pass], scans: Sequence[ScanResult], losses: Sequence[Sequence[float]]
 ) -> Pass | None:
+    """None also where the fault may be in a pass that was not read."""
+    before = None
     for each, scan, values in zip(passes, scans, losses, strict=True):
-        if not (scan.finite and math.isfinite(sum(values))):
+        if not math.isfinite(sum(values)):
             return each
+        if not scan.finite:
+            return None if before is UNSEEN else each
+        before = scan
     return None
 
 
-def _renamed(scan: ScanResult, clipping: Clipping, gradients: Named) -> ScanResult:
+def _renamed(scan: ScanResult, clipping: Clipping, names: dict[int, str]) -> ScanResult:
     """The part of a clip's scan that is this optimizer's, under its names."""
-    names = dict(zip(map(id, gradients[1]), gradients[0], strict=True))
     rows = zip(clipping.ids, scan.items(), strict=True)
     ours = {names[key]: stats for key, (_, stats) in rows if key in names}
     return ScanResult(list(ours), list(ours.values()))

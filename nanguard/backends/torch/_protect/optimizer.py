@@ -52,6 +52,7 @@ class ProtectedOptimizer:
         self.last_scaler: torch.amp.GradScaler | None = None
         self.reached = False  # whether the scaler's `step` has called the optimizer's
         self.calls_closure = True
+        self.aside = False  # an engine holds it, and its `step` is left alone
         # Whether the optimizer moves the weights before it has called its closure the last time.
         self.explores = isinstance(optimizer, torch.optim.LBFGS)
         self._snapshots: weakref.WeakKeyDictionary[object, _Saved] = weakref.WeakKeyDictionary()
@@ -71,8 +72,9 @@ class ProtectedOptimizer:
             self.parameters.follow(optimizer)
             self._all_buffers = [Buffers.of(model) for model in models]
             self.find_buffers()
-        self.meter = StepMeter(self.parameters)
         self.backward = BackwardObserver(self.parameters)
+        self.tracker.baseline.forget(start_too=True)
+        self.meter = StepMeter(self.parameters, self.tracker.baseline, self.backward.schedule)
 
     def find_buffers(self) -> None:
         """Walks the models, which takes too long for every step."""
@@ -96,7 +98,8 @@ class ProtectedOptimizer:
         """A snapshot for `restore`, or None if the weights of any rank are dead."""
         optimizer = self.optimizer()
         dead, ranks = bool(self.meter.dead_weights(optimizer)), self.ranks
-        if ranks.any(dead) if ranks else dead:
+        # Replicas are dead together, and may be at different steps.
+        if ranks.any(dead) if ranks and ranks.sharded else dead:
             return None
         key = _SnapshotKey()
         self._snapshots[key] = _Saved(

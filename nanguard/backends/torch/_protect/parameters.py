@@ -58,15 +58,21 @@ def _by_group(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch.Ten
 
 
 def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    return name.replace("_orig_mod.", "").replace("_fsdp_wrapped_module.", "")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own module, inside the wrappers for compiling and data parallelism."""
     inner = _internals.uncompiled(model)
-    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) or _is_engine(
+        inner
+    ):
         inner = inner.module
     return model if inner is model else unwrapped(inner)
+
+
+def _is_engine(model: nn.Module) -> bool:
+    return any(each.__name__ == "DeepSpeedEngine" for each in type(model).__mro__)
 
 
 def inner_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, list[Any]]:

@@ -6,6 +6,7 @@ import gc
 import json
 import math
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nanguard.backends.torch import _internals
+from nanguard.backends.torch._internals import distributed
 
 _last_rank: int | None = None
+_flat: dict[int, Ranks] = {}  # by the id of a parameter, since finding its wrapper is slow
 
 
 def in_process_group() -> bool:
@@ -34,38 +37,46 @@ def rank() -> int:
 
 
 class Ranks:
-    """`groups` together span the ranks; each gradient element is held by `replicas` of them."""
+    """`groups` together span the ranks; each gradient element is held by `replicas` of them.
+
+    `wrapper` is DDP's.
+    """
 
     def __init__(
         self,
         groups: Sequence[Any],
         device: torch.device,
         replicas: int,
-        wrapper: DistributedDataParallel | None = None,
+        wrapper: torch.nn.Module | None = None,
     ) -> None:
         self.sharded = wrapper is None
         self.replicas = replicas
+        self.device = device
+        self.confers_early = device.type != "cpu"  # see `consensus.send_early`
+        # Weakly, since its hooks stay on the parameters for as long as it lives.
+        self.wrapper = (lambda: None) if wrapper is None else weakref.ref(wrapper)
         self._groups = groups
-        self._device = device
-        self._wrapper = wrapper
 
     @property
     def reachable(self) -> bool:
         """Whether every rank will come to a collective of ours."""
-        leaving = self._wrapper is not None and _internals.may_leave_early(self._wrapper)
-        return in_process_group() and not leaving
+        wrapper = self.wrapper()
+        return in_process_group() and (wrapper is None or not distributed.may_leave_early(wrapper))
+
+    def collectives(self) -> int | None:
+        """How many this rank has started with the others, if that is known."""
+        return distributed.collectives(self._groups[0])
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         """Each rank's row. A gather, unlike a MAX reduction, cannot lose a NaN."""
-        values = torch.tensor(row, dtype=torch.float64, device=self._device)
-        return self.gather_tensor(values).tolist()
+        return self.gather_tensor(torch.tensor(row, dtype=torch.float64, device="cpu")).tolist()
 
     def gather_tensor(self, row: torch.Tensor) -> torch.Tensor:
-        rows = row.to(self._device)
+        """The same without a host sync."""
+        rows = row.to(self.device, non_blocking=row.is_cpu)
         for group in self._groups:
-            parts = [torch.empty_like(rows) for _ in range(dist.get_world_size(group))]
-            dist.all_gather(parts, rows, group=group)
-            rows = torch.cat(parts)
+            own, rows = rows, rows.new_empty(dist.get_world_size(group) * len(rows))
+            distributed.gather_into(rows, own, group)
         return rows.view(-1, len(row))
 
     def exchange(self, message: Any) -> list[Any]:
@@ -86,17 +97,42 @@ def find_ranks(parameters: Sequence[torch.Tensor]) -> Ranks | None:
     """None unless FSDP or DDP keeps these parameters in step: other ranks might never update."""
     if not in_process_group():
         return None
-    ranks = ranks_sharing(parameters)
+    ranks = ranks_sharing(parameters) or ranks_sharing_flat(parameters)
     if ranks is not None:
         return ranks
-    # A trainer wraps the model out of our sight, and a module does not know its parent.
-    ours = set(map(id, parameters))
-    for each in gc.get_objects():
-        is_wrapper = issubclass(type(each), DistributedDataParallel)
-        if is_wrapper and not ours.isdisjoint(map(id, each.parameters())):
-            group = each.process_group
-            return Ranks([group], parameters[0].device, dist.get_world_size(group), each)
+    holders = _holding(parameters, DistributedDataParallel)
+    if len(holders) > 1:
+        del holders
+        gc.collect()  # A wrapper that the script has replaced may linger.
+        holders = _holding(parameters, DistributedDataParallel)
+    for each in holders[-1:]:
+        group = each.process_group
+        return Ranks([group], parameters[0].device, dist.get_world_size(group), each)
     return None
+
+
+def wrappers() -> list[Any]:
+    """The modules of DDP and FSDP. A trainer makes them out of our sight."""
+    kinds = tuple(filter(None, (DistributedDataParallel, distributed.fsdp1_type())))
+    modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+    return [each for each in modules if isinstance(each, kinds) or distributed.is_fsdp2(each)]
+
+
+def _holding(parameters: Sequence[torch.Tensor], kind: Any) -> list[Any]:
+    ours = set(map(id, parameters))
+    found = (each for each in wrappers() if isinstance(each, kind) and _internals.is_built(each))
+    return [each for each in found if not ours.isdisjoint(map(id, each.parameters()))]
+
+
+def ranks_sharing_flat(parameters: Sequence[torch.Tensor]) -> Ranks | None:
+    """The ranks over which FSDP1 has spread `parameters`."""
+    first = next(filter(distributed.is_flattened, parameters), None)
+    if first is not None and id(first) not in _flat:
+        for wrapper in _holding([first], distributed.fsdp1_type())[:1]:
+            groups, replicas = distributed.fsdp1_layout(wrapper)
+            _flat[id(first)] = Ranks(groups, wrapper.compute_device, replicas)
+            weakref.finalize(first, _flat.pop, id(first))
+    return _flat.get(id(first))
 
 
 def ranks_sharing(tensors: Sequence[torch.Tensor]) -> Ranks | None:

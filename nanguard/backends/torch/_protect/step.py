@@ -27,7 +27,7 @@ def guarded_step(
 ) -> Any:
     """The hook on `step`, which is `update`."""
     protected = protected_of(optimizer)
-    if protected is None or thread.updating:
+    if protected is None or thread.updating or protected.aside:
         return update(optimizer, *args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     closure = closure if callable(closure) else None
