@@ -12,7 +12,7 @@ from jax_toys import CLEAN, SPOILED, assert_same, loss_fn, train, weights
 from nanguard.backends.jax import Guard, Policy
 
 jax.config.update("jax_num_cpu_devices", 4)
-MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+MESH = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
 EVERYWHERE, BY_ROWS = NamedSharding(MESH, P()), NamedSharding(MESH, P("data"))
 
 

@@ -20,6 +20,7 @@ from nanguard.backends.jax._thread import thread
 from nanguard.core import rules
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.losses import loss_value
+from nanguard.reporting.console import say
 
 
 class PublicSupervisor(UpdateLog):
@@ -59,12 +60,7 @@ class PublicSupervisor(UpdateLog):
         return gate.sanitized(operands) if self.policy.action == "sanitize" else list(operands)
 
     def leave(self, tag: UpdateTag, given: Operands) -> list[Any]:
-        self.say_once(
-            "unhooked",
-            f"JAX {jax.__version__} gets protection alone, since {self.reason}. Bad updates of "
-            "optax are skipped and reported, but not explained. There is no rollback, a spike is "
-            "only warned of, and the loss and other state are checked only under Guard.watch",
-        )
+        _say_unhooked(self.reason)
         sample = given.gradients[0]
         loss, scale = self._take_loss(sample), thread.loss_scale
         thread.loss_scale = None
@@ -91,3 +87,12 @@ class PublicSupervisor(UpdateLog):
             return rules.mean_loss(self.observed.take(self))
         losses = [jnp.mean(each) for each in traced if _versions.in_same_trace(each, gradient)]
         return sum(losses) / len(losses) if losses else None
+
+
+@functools.cache
+def _say_unhooked(reason: str) -> None:
+    say(
+        f"JAX {jax.__version__} gets protection alone, since {reason}. Bad updates of optax are "
+        "skipped and reported, but not explained. There is no rollback, a spike is only warned "
+        "of, and the loss and state such as batch statistics are checked only under Guard.watch"
+    )
