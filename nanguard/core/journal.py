@@ -81,15 +81,22 @@ def write(
     return Journal(
         journal.counters + arrays.integers([1, verdict.kind > decision.HEALTHY]),
         arrays.floats(decision.flatten(state)),
-        arrays.put_row(journal.steps, step % STEP_ROWS, row),
-        arrays.put_row(journal.incidents, incidents % INCIDENT_ROWS, entry),
+        arrays.put_row(journal.steps, step % journal.steps.shape[0], row),
+        arrays.put_row(journal.incidents, incidents % journal.incidents.shape[0], entry),
     )
 
 
-def blank(layout: Layout, step: int = 0, state: State = State()) -> Journal:  # noqa: B008
+def blank(
+    layout: Layout,
+    step: int = 0,
+    state: State = State(),  # noqa: B008
+    most_steps: int = STEP_ROWS,
+) -> Journal:
+    """`most_steps` is how many can be written between two reads, where that is known."""
+    incident_rows = min(most_steps + 1, INCIDENT_ROWS)
     return Journal(
         np.array([step, 0], np.int32),
         np.array(decision.flatten(state), np.float32),
-        np.zeros((STEP_ROWS, STEP_HEAD + len(layout.gradients)), np.float32),
-        np.zeros((INCIDENT_ROWS, INCIDENT_HEAD + 3 * len(layout.slots)), np.int32),
+        np.zeros((min(most_steps, STEP_ROWS), STEP_HEAD + len(layout.gradients)), np.float32),
+        np.zeros((incident_rows, INCIDENT_HEAD + 3 * len(layout.slots)), np.int32),
     )

@@ -10,10 +10,8 @@ import numpy as np
 from nanguard.core import decision
 from nanguard.core.journal import (
     INCIDENT_HEAD,
-    INCIDENT_ROWS,
     LARGEST,
     STEP_HEAD,
-    STEP_ROWS,
     Journal,
     Layout,
     blank,
@@ -45,13 +43,14 @@ class JournalReader:
         steps, incidents = journal.counters.tolist()
         if steps <= tracker.step:
             return []
-        skipped = not journal.steps[(steps - 1) % STEP_ROWS, 1]
+        rows = len(journal.steps)
+        skipped = not journal.steps[(steps - 1) % rows, 1]
         tracker.advance(decision.unflatten(journal.state.tolist()), skipped)
         found = []
         for entry in self._new_entries(journal, incidents):
             step, kind, action, origin = entry[:INCIDENT_HEAD]
             self._note_steps(journal, steps, until=step)
-            row = journal.steps[step % STEP_ROWS] if step >= steps - STEP_ROWS else None
+            row = journal.steps[step % rows] if step >= steps - rows else None
             measurements = self._measurements(entry[INCIDENT_HEAD:], row, origin)
             found.append(tracker.open_incident(step, kind, action, measurements))
         self._note_steps(journal, steps, until=steps)
@@ -59,18 +58,20 @@ class JournalReader:
         return found if last is None else [*found, last]
 
     def _new_entries(self, journal: Journal, incidents: int) -> list[list[int]]:
-        first = max(self._incidents_read, incidents - INCIDENT_ROWS + 1)
+        rows = len(journal.incidents) if incidents else 1
+        first = max(self._incidents_read, incidents - rows + 1)
         if first > self._incidents_read:
             say(
                 f"{first - self._incidents_read} incidents were handled but not recorded: "
-                f"a compiled call keeps {INCIDENT_ROWS - 1}"
+                f"a compiled call keeps {rows - 1}"
             )
         self._incidents_read = incidents
-        return [journal.incidents[at % INCIDENT_ROWS].tolist() for at in range(first, incidents)]
+        return [journal.incidents[at % rows].tolist() for at in range(first, incidents)]
 
     def _note_steps(self, journal: Journal, steps: int, until: int) -> None:
-        for step in range(max(self.tracker.step, steps - STEP_ROWS), until):
-            row = journal.steps[step % STEP_ROWS]
+        rows = len(journal.steps)
+        for step in range(max(self.tracker.step, steps - rows), until):
+            row = journal.steps[step % rows]
             sound, _, has_loss, loss, norm = row[:STEP_HEAD].tolist()
             if sound:
                 layers = functools.partial(self._layers, row[STEP_HEAD:].copy())
