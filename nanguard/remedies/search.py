@@ -13,7 +13,7 @@ from nanguard.core.measurements import Role
 from nanguard.core.sites import is_user_file
 from nanguard.diagnosis.blame import find_origins
 from nanguard.diagnosis.diagnose import diagnose
-from nanguard.diagnosis.limits import current_limit
+from nanguard.diagnosis.limits import Abandoned, current_limit
 from nanguard.diagnosis.trace import Trace
 from nanguard.remedies import table
 from nanguard.remedies.diff import unified_diff
@@ -113,7 +113,8 @@ class _Search:
         trial = Trial(source, watched)
         try:
             trace = self._rerun(trial)
-        except Exception:  # A remedy may not fit the types or shapes that it meets.
+        except (Exception, Abandoned):  # A remedy may not fit the types or shapes that it meets.
+            current_limit().check()
             logging.getLogger("nanguard").debug("nanguard: a trial failed", exc_info=True)
             return None
         return _Outcome(trial, trace, diagnose(trace)) if trace and trace.targets else None

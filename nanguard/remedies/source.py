@@ -29,6 +29,7 @@ class Source:
         self.tree = parse(text)
         self.lines = lines_of(text)
         self.first_lines = list(range(len(self.lines) + 2))  # each line's number in the original
+        self.changed: list[Address] = []  # the outermost expressions that were replaced
         self.new_imports: dict[str, str] = {}  # modules that the edits need, by their names
         # Calls of objects whose constructor was edited. A trial has to make the object anew.
         self.rebuilt: dict[Address, Address] = {}
@@ -88,10 +89,12 @@ class Source:
     def edited(self, changes: Sequence[Change], modules: Mapping[str, str]) -> Source:
         """Of changes that overlap, the first is made. `modules` may be imported, by these names."""
         chosen: list[tuple[int, int, str]] = []
+        changed = list(self.changed)
         for node, new in changes:
             start, end = self.span(node)
             if all(end <= other[0] or other[1] <= start for other in chosen):
                 chosen.append((start, end, new))
+                changed.append(self.addresses[node])
         text, first_lines = self.text, list(self.first_lines)
         for start, end, new in sorted(chosen, reverse=True):
             head, tail = text[:start], text[end:]
@@ -104,6 +107,7 @@ class Source:
             text = head + new + tail
         result = Source(self.file, text, self.encoding, self)
         result.first_lines, result.rebuilt = first_lines, dict(self.rebuilt)
+        result.changed = [a for a in changed if not any(a[: len(b)] == b != a for b in changed)]
         fresh = _names(result.tree) - _names(self.original.tree)
         result.new_imports = self.new_imports | {k: v for k, v in modules.items() if k in fresh}
         return result
