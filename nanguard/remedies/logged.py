@@ -19,7 +19,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from nanguard.remedies import code
-from nanguard.remedies.source import Address, Source, children, node_at, put_at
+from nanguard.remedies.source import Address, children, node_at, put_at
 from nanguard.remedies.syntax import Syntax
 from nanguard.remedies.trial import Trial
 
