@@ -27,6 +27,9 @@ class PendingIncident:
     blow_up: Divergence | None = None  # of the weights
     good_updates: int = 0  # in this process
     headline: str | None = None  # for a NaN that is no bad update: what happened, in words
+    outcome: str | None = None  # what was done, where the usual words for the action promise more
+    caveat: str | None = None  # what that could not hold back
+    same_batch: bool = False  # as that of the incident before, which was another optimizer's
     cure: str | None = None  # what to do, where the diagnosis cannot know
     patient: bool = False  # the run stops by the rule of `guard.progress`, not by `policy`
     # After a rollback:

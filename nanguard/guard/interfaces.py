@@ -81,8 +81,21 @@ class Gate(ABC):
         """Removes the marks of a withheld step: buffers, and the update itself if it has run."""
 
 
+class Reviewer(Protocol):
+    """Knows what the steps before a bad one say about it, which its own trace cannot."""
+
+    batch_is_clean: bool  # read last; such a batch is not saved
+
+    def known(self) -> Diagnosis | None:
+        """The diagnosis, where it follows from those steps alone."""
+
+    def amend(self, diagnosis: Diagnosis, trace: Trace | None) -> Diagnosis: ...
+
+
 class Replayable:
     """What an adapter can show of a bad step. By default, that is nothing."""
+
+    review: Reviewer | None = None
 
     def batch(self) -> Batch | None:
         return None

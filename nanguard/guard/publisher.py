@@ -78,13 +78,16 @@ class Publisher:
                     tracker.lift_halt(pending)
                 if pending.action == "raise" and tracker is not None:  # and no rollback
                     notes["weights"] = self._save_weights(pending.run, tracker.weight_saver())
-                batch = source.batch() if local else None
+                is_clean = source.review is not None and source.review.batch_is_clean
+                batch = source.batch() if local and not is_clean else None
                 incident = self._incident(pending, explanation.diagnosis, batch)
                 several = ranks.distributed() or incident.rank > 0
                 message = describe_incident(incident, pending, several, notes)
                 self.incidents.append(incident)
                 run.note("message")
-                self._reporter.publish(incident, message if local else None, explanation.logged)
+                self._reporter.publish(
+                    incident, message if local else None, explanation.logged, pending.same_batch
+                )
         return NonFiniteError(message, incident) if pending.action == "raise" else None
 
     def save_at_end(self, run_id: str, save: WeightSaver) -> None:
@@ -100,7 +103,13 @@ class Publisher:
                 self._reporter.log(explanation.logged)
                 text = f"explaining step {pending.step}, for {limits.TIME_LIMIT:g} seconds at most"
                 explanation.stack.enter_context(limits.limited(functools.partial(say, text)))
-            return run(*args)
+            traces.append(run(*args))
+            return traces[-1]
+
+        review, traces = source.review, [source.recorded()]
+        if review is not None and (known := review.known()):
+            explanation.diagnosis = known
+            return
 
         replay, rerun = (functools.partial(limited, run) for run in (source.replay, source.rerun))
         try:
@@ -110,6 +119,8 @@ class Publisher:
                     pending, source.recorded(), replay if can_replay else None
                 )
                 explanation.diagnosis = found = found and source.complete(found)
+                if found and review is not None:
+                    explanation.diagnosis = found = review.amend(found, traces[-1])
                 # In a run that is diverging, an edit would only put off the end.
                 if found and can_replay and pending.divergence is None:
                     explanation.diagnosis = replace(found, patch=self._patches.find(found, rerun))
@@ -121,7 +132,7 @@ class Publisher:
 
     def _notes(self, pending: PendingIncident, explanation: _Explanation) -> dict[str, str | None]:
         diagnosis = explanation.diagnosis or Diagnosis()
-        notes = {"cure": pending.cure, "note": explanation.given_up}
+        notes = {"cure": pending.cure, "limit": pending.caveat, "note": explanation.given_up}
         if diagnosis.cause == "divergence" and not pending.policy.rollbacks:
             settings = run.current()
             option = "--rollbacks 3" if settings and settings.command else "Policy(rollbacks=3)"

@@ -24,6 +24,7 @@ from nanguard.core.measurements import Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.core.policy import Policy
 from nanguard.guard import progress, run
+from nanguard.guard.batches import BadBatch
 from nanguard.guard.interfaces import Replayable, Restorable
 from nanguard.guard.losses import ObservedLosses
 from nanguard.guard.publisher import Publisher
@@ -36,6 +37,8 @@ STATE_VERSION = 1
 _SAVED_INCIDENTS = 1_000
 # Where a step cannot be replayed, this many later ones are traced, at most so many times.
 _ARMED_STEPS, _MOST_ARMINGS = 50, 3
+
+_MOST_EXPLAINED = 3  # of the optimizers that one batch reaches; each parameter may have its own
 
 _NO_LIMITS = {"patience": 2**24, "max_bad_fraction": 1.0}
 
@@ -85,6 +88,7 @@ class Supervisor:
         self._armed_until = self._armings = 0
         self._said: set[Hashable] = set()
         self._last_notice: Hashable = None
+        self._bad_batch: BadBatch | None = None
         self._postponed: NonFiniteError | None = None
         weakref.finalize(self, self._reporter.close).atexit = False  # `close_all` polls first
         _supervisors.add(self)
@@ -171,6 +175,7 @@ class Supervisor:
         source, tracker = source or Replayable(), self.trackers.get(pending.run)
         if tracker is not None and pending.headline is None:
             self._apply_unset_limits(pending, tracker)
+            self._join_batch(pending)
         stop = self._publisher.publish(pending, source, tracker, self.trace_hint)
         if stop is not None:
             run.note("stop")
@@ -202,10 +207,18 @@ class Supervisor:
 
     def say_once(self, key: Hashable, text: str) -> None:
         """For what the guard cannot protect, said while the run is going on."""
-        if key not in self._said:
-            self._said.add(key)
+        if self.is_new(key):
             run.note("message")
             say(printable(text))
+
+    def has_said(self, key: Hashable) -> bool:
+        return key in self._said
+
+    def is_new(self, key: Hashable) -> bool:
+        """True the first time only."""
+        new = key not in self._said
+        self._said.add(key)
+        return new
 
     def poll_without_raising(self) -> None:
         """Polls for a reader, to whom a stop is news and not an error. See `raise_postponed`."""
@@ -234,7 +247,16 @@ class Supervisor:
         return Tracker(self.policy, *self._reporter.start_run())
 
     def _latest(self) -> Tracker | None:
-        return max(self.trackers.values(), key=lambda each: each.last_update, default=None)
+        return max(list(self.trackers.values()), key=lambda each: each.last_update, default=None)
+
+    def _join_batch(self, pending: PendingIncident) -> None:
+        batch = self._bad_batch
+        if batch is None or not batch.takes(pending, self.trackers):
+            self._bad_batch = BadBatch(pending, list(self.trackers.values()))
+            return
+        pending.same_batch = True
+        if batch.size > _MOST_EXPLAINED:
+            pending.policy = dataclasses.replace(pending.policy, replay=False)
 
     def _apply_unset_limits(self, pending: PendingIncident, tracker: Tracker) -> None:
         """Where the user has set no limit, a run is stopped only when nothing else goes well."""

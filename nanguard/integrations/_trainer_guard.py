@@ -12,7 +12,7 @@ from nanguard.backends.torch import Guard, _trainers
 from nanguard.core.incident import Incident, printable
 from nanguard.core.policy import Policy
 from nanguard.core.stats import Stats
-from nanguard.guard.base import supervisor_of
+from nanguard.guard.base import new_automatic_guard, supervisor_of
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching import patches
 from nanguard.reporting.console import say
@@ -57,7 +57,7 @@ class TrainerGuard:
     def make_automatic(self, remove_callback: Callable[[], object]) -> None:
         """For a callback that `nanguard.install` has added. It is slow to stop a run, it gives way
         to a guard of the script's own, and `nanguard.uninstall` takes it away again."""
-        self.guard = self._own = _trainers.automatic_guard()
+        self.guard = self._own = new_automatic_guard(Guard)
         self._automatic, self._remove_callback = True, remove_callback
         _trainers.dismiss_on_uninstall(self)
 

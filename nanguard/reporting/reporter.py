@@ -103,10 +103,14 @@ class Reporter:
                 say("the incident log is large, so only stops and rollbacks are added from now on")
 
     def publish(
-        self, incident: Incident, message: str | None, earlier: Incident | None = None
+        self,
+        incident: Incident,
+        message: str | None,
+        earlier: Incident | None = None,
+        same_batch: bool = False,
     ) -> None:
         with self._warn_on_error("printing"):
-            self._terminal.show(incident, message)
+            self._terminal.show(incident, message, same_batch)
         self.log(incident, earlier)
         self._published += 1
         # A history writes itself now and then; after each of many incidents it would cost too much.

@@ -81,7 +81,8 @@ def describe_incident(
     step = f"step {incident.step}{f' (rank {incident.rank})' if ranks else ''}"
     if incident.kind == "spike" and incident.action == "warn":
         return printable(f"{step} is a spike, and was applied: {incident.found}")
-    headline = f"{step} {_HEADLINES[incident.action]}"
+    outcome = pending.outcome if incident.action not in _NEVER_FOLDED else None
+    headline = f"{step} {outcome or _HEADLINES[incident.action]}"
     if pending.headline is not None:
         headline = printable(f"{pending.headline} (at {step})")
     lines = [headline, labelled("found", incident.found)]
@@ -131,10 +132,13 @@ class Terminal:
         self._origins: dict[str, list[int]] = {}  # first step, last step, count
         self._origin_of: dict[Hashable, str] = {}  # by symptom
         self._shown: set[Hashable] = set()
-        self._last: tuple[Hashable, str] = None, ""
+        self._batch_is_located = False
 
-    def show(self, incident: Incident, message: str | None) -> None:
-        """Counts the incident, and prints `message` unless it is None or a repeat."""
+    def show(self, incident: Incident, message: str | None, same_batch: bool = False) -> None:
+        """Counts the incident, and prints `message` unless it is None or a repeat.
+
+        With `same_batch`, the last incident's batch has reached a further optimizer.
+        """
         self._actions[incident.action] += 1
         names = [(each["name"], each["nan"] > 0) for each in incident.tensors]
         symptom = (incident.kind, incident.action, *names)
@@ -147,11 +151,9 @@ class Terminal:
         tally = self._origins.setdefault(origin, [incident.step, incident.step, 0])
         tally[1:] = incident.step, tally[2] + 1
         key = (incident.action, origin) if located else symptom
-        # One batch may reach many optimizers, each with tensors of its own.
-        batch = (incident.step, incident.kind, incident.action)
-        same_batch = not located and batch == self._last[0] and incident.run != self._last[1]
-        self._last = batch, incident.run
-        repeat = (key in self._shown or same_batch) and incident.action not in _NEVER_FOLDED
+        adds_nothing = same_batch and (self._batch_is_located or not located)
+        self._batch_is_located = located or (same_batch and self._batch_is_located)
+        repeat = (key in self._shown or adds_nothing) and incident.action not in _NEVER_FOLDED
         self._shown.update((key, symptom))
         if message is not None and not repeat:
             say(message, logging.ERROR if incident.action == "raise" else logging.WARNING)

@@ -76,7 +76,7 @@ def test_a_nan_written_before_the_first_module_runs_is_not_taken_for_an_edit():
     guard, model, optimizer = guarded()
     model[1].running_mean += NAN
     train(model, optimizer, batches(1))
-    assert guard.skipped
+    assert not guard.skipped, "the batch itself was good"
     assert nanguard.scan(model).finite
 
 

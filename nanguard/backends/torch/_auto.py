@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from nanguard.backends.torch import _internals
 from nanguard.backends.torch._internals import versions
-from nanguard.backends.torch._moments import INSTALL, OPTIMIZER_CLASS, probe_untested_release
+from nanguard.backends.torch._moments import (
+    INSTALL,
+    OPTIMIZER_CLASS,
+    PROTECT,
+    SCALER_METHODS,
+    probe_untested_release,
+)
+from nanguard.backends.torch._protect.backward import tensors_among
+from nanguard.backends.torch._protect.by_hand.passes import Passes
 from nanguard.backends.torch._protect.models import models_of, register
 from nanguard.backends.torch._protect.optimizer import protected_of
 from nanguard.backends.torch._protect.step import wrap_step
 from nanguard.backends.torch._supervisor import TorchSupervisor
+from nanguard.backends.torch._thread import thread
 from nanguard.guard.automatic import automatic_supervisor
 from nanguard.guard.run import RunSettings
+from nanguard.guard.run import current as current_run
+from nanguard.guard.step import replaying
+
+_lock = threading.RLock()  # The trials of a sweep may make their optimizers at once.
 
 
 def install(settings: RunSettings) -> None:
     probe_untested_release()
-    INSTALL.apply(settings)
+    for moment in (PROTECT, *SCALER_METHODS.values(), INSTALL):  # The last lies outermost.
+        moment.apply(settings)
     # In a notebook, models and optimizers may be there already.
     if any(map(_is_unguarded, _instances(torch.optim.Optimizer))):
         gc.collect()  # so that none is guarded that the script has discarded
@@ -46,6 +63,33 @@ def on_new_optimizer(
         _protect(optimizer)
 
 
+def on_backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    run = functools.partial(backward, tensors, *args, **kwargs)
+    if _internals.inside_backward() or replaying():
+        return run()
+    return _passes().backward(run, tensors_among(tensors))
+
+
+def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the calls of `autograd.grad`, except those that are differentiated in their turn."""
+    if kwargs.get("accumulate_grad", True):
+        return engine(*args, **kwargs)
+    roots, _, _, create_graph, inputs, *_ = args
+    run = functools.partial(engine, *args, **kwargs)
+    if create_graph or _internals.inside_backward() or _internals.inside_transform() or replaying():
+        return run()
+    if versions.is_compiling() or any(map(_internals.is_stand_in, roots)):
+        return run()
+    return _passes().grad(run, tensors_among(roots), inputs)
+
+
+def _passes() -> Passes:
+    passes = thread.by_hand
+    if passes is None or passes.supervisor.run is not current_run():
+        passes = thread.by_hand = Passes(automatic_supervisor(TorchSupervisor))
+    return passes  # type: ignore[no-any-return]
+
+
 def _instances(kind: type) -> list[Any]:
     # Not `isinstance`, which would wake every lazy proxy in the process.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
@@ -57,8 +101,9 @@ def _is_unguarded(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _protect(optimizer: torch.optim.Optimizer) -> None:
-    supervisor = automatic_supervisor(TorchSupervisor)
+    supervisor, models = automatic_supervisor(TorchSupervisor), models_of(optimizer)
     # On the class, as PyTorch does for its hooks. A wrapper on the instance would make a cycle,
     # and keep the state of a discarded optimizer until the garbage collector came by.
-    OPTIMIZER_CLASS.apply(supervisor, owner=type(optimizer))
-    supervisor.adopt(optimizer, models_of(optimizer))
+    with _lock:
+        OPTIMIZER_CLASS.apply(supervisor, owner=type(optimizer))
+        supervisor.adopt(optimizer, models)

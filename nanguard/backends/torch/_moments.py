@@ -8,6 +8,8 @@ from nanguard.patching.patches import Moment
 PROTECT = Moment("an optimizer is protected")
 # One for each method, since a subclass of `GradScaler` may override either alone.
 SCALER_METHODS = {name: Moment(PROTECT.description) for name in ("scale", "step")}
+BUFFERS = Moment("a model with buffers is protected")
+ROLLBACKS = Moment("an optimizer is protected by a policy with rollbacks")
 INSTALL = Moment("`nanguard.install` or `nanguard run` starts")
 OPTIMIZER_CLASS = Moment("`nanguard.install` or `nanguard run` meets a class of optimizer")
 TRACING = Moment("a step is traced")

@@ -13,19 +13,25 @@ from collections.abc import Callable
 
 import torch
 
+from nanguard.backends.torch import _auto
 from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
 from nanguard.backends.torch._explain.tracing import on_engine_call
 from nanguard.backends.torch._internals import intercept, versions
 from nanguard.backends.torch._moments import (
+    BUFFERS,
     INSTALL,
     OPTIMIZER_CLASS,
     PROTECT,
     REPLAY,
+    ROLLBACKS,
     SCALER_METHODS,
     TRACING,
 )
 from nanguard.backends.torch._protect import scaler
 from nanguard.backends.torch._protect.backward import on_backward
+from nanguard.backends.torch._protect.buffers import on_use
+from nanguard.backends.torch._protect.side_state import averages
+from nanguard.backends.torch._protect.side_state.scheduler import on_plateau_step
 from nanguard.backends.torch._protect.step import guarded_step
 from nanguard.backends.torch._ranks.observer import on_new_wrapper
 from nanguard.guard.replay.sandbox import unless_replaying
@@ -50,6 +56,14 @@ def _train() -> None:
     scheduler.step()
 
 
+def _end_epoch() -> None:
+    model = _model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer).step(1.0)
+    torch.optim.swa_utils.AveragedModel(model).update_parameters(model)
+    model.eval().state_dict()
+
+
 def _copy() -> None:
     model = _model()
     copy.deepcopy([model, torch.optim.SGD(model.parameters(), 0.1)])
@@ -71,6 +85,8 @@ def _wrap_for_ranks() -> None:
 
 # `__setstate__` makes copies and loads pickles.
 _CONSTRUCTORS: dict[str, Callable[[], None]] = {"__init__": _train, "__setstate__": _copy}
+
+_BY_HAND = "Weights that no optimizer trains can be protected only where their gradients are made."
 
 PATCHES = table(
     Patch(
@@ -105,6 +121,30 @@ PATCHES = table(
         _train,
         intercept,
     ),
+    Patch(
+        "torch.optim.lr_scheduler:ReduceLROnPlateau.step",
+        on_plateau_step,
+        PROTECT,
+        "A skipped batch's loss makes it cut the rate, which the user must be told.",
+        _end_epoch,
+    ),
+    Patch(
+        "torch.optim.swa_utils:AveragedModel.update_parameters",
+        averages.on_update,
+        ROLLBACKS,
+        "Nothing else leads from a model to its average, which a rollback must restore.",
+        _end_epoch,
+    ),
+    *(
+        Patch(
+            f"torch.nn:Module.{name}",
+            on_use,
+            BUFFERS,
+            "A batch that the script has dropped may have left NaN in the buffers.",
+            _end_epoch,
+        )
+        for name in ("train", "state_dict")
+    ),
     *(
         Patch(
             f"torch.nn:Module.{name}",
@@ -124,6 +164,23 @@ PATCHES = table(
             probe,
         )
         for name, probe in _CONSTRUCTORS.items()
+    ),
+    Patch(
+        "torch.autograd:backward",
+        _auto.on_backward,
+        INSTALL,
+        _BY_HAND,
+        _train,
+        functools.partial(intercept, compilable=False),
+    ),
+    Patch(
+        "torch.autograd:_engine_run_backward",
+        _auto.on_engine_call,
+        INSTALL,
+        _BY_HAND,
+        _train,
+        functools.partial(intercept, compilable=False),
+        optional=True,
     ),
     Patch(
         "torch.optim:Optimizer.step",

@@ -94,6 +94,13 @@ class TorchSupervisor(Supervisor):
             unwrap_step(optimizer)
             self.drop(protected.tracker)
 
+    def close(self) -> bool:
+        """The script may have dropped its last batch."""
+        with explain.paused(), self.warn_on_error("checking the buffers"):
+            for buffers in {each for peer in list(self._protected) for each in peer.buffers}:
+                buffers.repair_if_used()
+        return super().close()
+
     def dismiss(self) -> None:
         for dependent in list(self.dependents):
             dependent.dismiss()
@@ -148,9 +155,7 @@ class TorchSupervisor(Supervisor):
     def trace_hint(self, pending: PendingIncident) -> str:
         if versions.CAN_TRACE:
             return super().trace_hint(pending)
-        said = versions.CANNOT_TRACE in self._said
-        self._said.add(versions.CANNOT_TRACE)
-        return "" if said else versions.CANNOT_TRACE
+        return versions.CANNOT_TRACE if self.is_new("cannot trace") else ""
 
     def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
         with explain.paused():

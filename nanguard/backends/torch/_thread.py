@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,9 @@ class _Thread(threading.local):
         # Set during an update, so that `super().step()` and a wrapper's inner optimizer pass.
         self.updating = False
         self.passes = 0  # backward passes so far
+        self.fed_pass = -1  # the last of them that reached an optimizer
+        self.updates = self.unfed_updates = 0  # by optimizers; the second with no pass before
+        self.by_hand: Any = None  # this thread's `by_hand.passes.Passes`
         self.unscaled: list[torch.Tensor] = []  # losses that went through a GradScaler
         self.clips = 0  # calls of `clip_by_global_norm` so far
         self.recent_clips: list[Clipping] = []

@@ -26,11 +26,6 @@ from nanguard.guard.base import guard_around, supervisor_of
 __all__ = ["GradScaler", "inner_optimizer", "keep_attributes"]
 
 
-def automatic_guard() -> Guard:
-    """A guard with the lenient stop rule of `nanguard.install`, and an account of its own."""
-    return guard_around(Guard, TorchSupervisor(automatic=True))
-
-
 def offer(
     guard: Guard, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:

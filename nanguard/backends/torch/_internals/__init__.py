@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch._internals import versions
+from nanguard.patching.import_hooks import when_imported
 from nanguard.patching.patches import Hook
 from nanguard.patching.tracebacks import hide_own_frames
 
@@ -27,6 +29,7 @@ unrecorded = torch.utils._python_dispatch._disable_current_modes
 # Within `vmap` and its like, a module's buffers are stand-ins.
 inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
+_COMPILER = "torch._dynamo.eval_frame"
 _VERSION = operator.attrgetter("_version")
 _HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -53,9 +56,8 @@ def intercept(
         finally:
             set_eval_frame(compiler)
 
-    from torch._dynamo.eval_frame import skip_code  # slow to import, but every optimizer does
-
-    skip_code(stand_in.__code__)
+    # The compiler is slow to import, and a script without an optimizer may never do it.
+    when_imported(_COMPILER, lambda: sys.modules[_COMPILER].skip_code(stand_in.__code__))
     functools.update_wrapper(stand_in, original)
     vars(stand_in)["_torchdynamo_disable"] = True  # Code that calls it breaks its graph there.
     return stand_in
@@ -135,6 +137,25 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values()
 
 
+def is_stand_in(tensor: object) -> bool:
+    """A tensor that has no values, as while a graph is exported."""
+    return isinstance(tensor, torch._subclasses.FakeTensor) or getattr(tensor, "is_meta", False)
+
+
+def own_parts(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Its parameters and its children. The public iterators fail if another thread adds one."""
+    return list(module._parameters.values()), list(module._modules.values())
+
+
+def is_norm_layer(module: torch.nn.Module) -> bool:
+    """BatchNorm or InstanceNorm, of any dimension. They have no public base class."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def counts_batches(norm_layer: torch.nn.Module) -> bool:
+    return isinstance(norm_layer, torch.nn.modules.batchnorm._BatchNorm)
+
+
 def is_built(module: torch.nn.Module) -> bool:
     """False for the shell that TorchScript leaves while it assembles a module."""
-    return "_modules" in vars(module) and "_parameters" in vars(module)
+    return vars(module).keys() >= {"_modules", "_parameters", "_buffers"}

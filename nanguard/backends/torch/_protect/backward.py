@@ -50,6 +50,7 @@ class BackwardObserver:
     def __init__(self, parameters: Parameters) -> None:
         self.others = RankObserver(parameters)
         self.schedule = Schedule()
+        self.on_scan: Callable[[Scan], None] | None = None  # of the gradients after each pass
         self._parameters = parameters
         self._passes: list[Pass] = []
         self._first_gradient: Callable[[], torch.Tensor | None] = lambda: None
@@ -78,6 +79,9 @@ class BackwardObserver:
             _active.add(self._reference)
         self.training_thread = threading.get_ident()
         passes, self._passes = self._passes, []
+        thread.updates += 1
+        if not passes:
+            thread.unfed_updates += 1
         return passes
 
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
@@ -101,7 +105,7 @@ class BackwardObserver:
             if self._missed >= _MOST_MISSED and self.others.own is None:
                 self._suspend()
             return
-        self._missed = 0
+        self._missed, thread.fed_pass = 0, thread.passes
         if len(self._passes) == _MOST_PASSES:
             del self._passes[0]
         if gradients:  # FSDP has none before it reduces them, nor for an empty shard.
@@ -113,6 +117,8 @@ class BackwardObserver:
         else:
             scan, self._left = UNSEEN, _internals.stamp(gradients)
         self._passes.append(Pass(losses, scan, call, own or []))
+        if self.on_scan is not None:
+            self.on_scan(scan)
 
     def _are_kept(self, gradients: Sequence[torch.Tensor]) -> bool:
         """Engines replace gradients with views of their buckets, or hold them out of sight."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,10 @@ from nanguard.backends.torch._device.masks import Masks
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect.parameters import Named, holds_data, local, plain_name
+from nanguard.backends.torch._protect.side_state import statistics
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.stats import ScanResult
+from nanguard.guard.step import replaying
 from nanguard.reporting.failures import WarnOnError
 
 # Masks and tables larger than this are copied again only when their version has changed. Until it
@@ -25,6 +27,7 @@ from nanguard.reporting.failures import WarnOnError
 _LARGE = 1 << 16
 
 _by_model: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
+_by_owner: weakref.WeakValueDictionary[int, Buffers] = weakref.WeakValueDictionary()
 _awaiting_forward: set[int] = set()  # keys of `_by_model`
 _warn_on_error = WarnOnError()
 
@@ -46,6 +49,9 @@ class Buffers:
         self._owners: list[tuple[str, nn.Module]] = []
         self._kept: dict[str, _Kept] = {}
         self._accepted: ScanResult | None = None
+        # Tells the user of a repair between updates. Without it, none is made.
+        self.say_once: Callable[[str, str], None] | None = None
+        self._looked = self._looked_before = False  # since the last update, and before that
         self.index()
         self.keep()
 
@@ -64,7 +70,13 @@ class Buffers:
         ]
         if self._owners:
             _internals.allow_forward_hook()
+            _by_owner.update({id(module): self for _, module in self._owners})
         return bool(self._owners)
+
+    @property
+    def owners(self) -> list[tuple[str, nn.Module]]:
+        """The modules that have buffers, each with its prefix."""
+        return self._owners
 
     def current(self) -> Named:
         """Those that can hold NaN."""
@@ -110,6 +122,7 @@ class Buffers:
         for copies, sources in groups.values():
             _internals.copy_all(copies, sources)
         if only is None and self._owners:
+            self._looked, self._looked_before = False, self._looked
             _awaiting_forward.add(id(self._model))
             _internals.set_forward_hook("buffers", _before_forward)
 
@@ -126,6 +139,33 @@ class Buffers:
         if faults := self.faults(scan_tensors(*self.current())):
             self.restore({fault.name for fault in faults}, whole=True)
             self.keep()
+
+    def repair(self, names: Collection[str], *, whole: bool) -> None:
+        """Removes the NaN of a forward pass that led to no update."""
+        self.restore(names, whole=whole)
+        restore_others()
+        if self.say_once is not None:
+            self.say_once(
+                "repair",
+                f"a forward pass that led to no update left NaN in {min(names)}; the buffers "
+                "were restored",
+            )
+
+    def _before_use(self) -> None:
+        """A script that switches modes within every step is not made to wait at each."""
+        if not (self._looked or id(self._model) in _awaiting_forward):
+            self._looked = True
+            if not (self._looked_before or capturing()):
+                self.repair_if_used()
+
+    def repair_if_used(self) -> None:
+        """Looks for NaN, if a forward pass has run since the last update."""
+        if self.say_once is not None and id(self._model) not in _awaiting_forward:
+            faults = self.faults(scan_tensors(*self.current()))
+            if names := {fault.name for fault in faults if fault.stats.nan}:
+                self.repair(names, whole=True)
+                self._looked = False
+                self.keep()
 
     def earlier(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer, with what it held before this step's forward passes."""
@@ -183,6 +223,29 @@ class Buffers:
         kept = self._kept.get(name)
         known = kept is not None and kept.tensor is tensor
         return known or (holds_data(tensor) and tensor.layout == torch.strided)
+
+
+def keep_others() -> None:
+    """Copies the statistics of the layers outside all protected models."""
+    try:
+        statistics.refresh(_by_owner)
+    except Exception as error:
+        _warn_on_error.warn("copying the statistics of other models", error)
+
+
+def restore_others() -> None:
+    with _warn_on_error("restoring the statistics of other models"):
+        statistics.restore_spoiled(_by_owner)
+
+
+def on_use(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The hook on `train`, `eval` and `state_dict`, which show or store the buffers."""
+    if not (versions.is_compiling() or _internals.inside_transform() or replaying()):
+        buffers = _by_owner.get(id(module))
+        if buffers is not None:
+            with explain.paused(), _warn_on_error("checking the buffers"):
+                buffers._before_use()
+    return original(module, *args, **kwargs)
 
 
 def take_up_edits() -> None:

@@ -10,12 +10,13 @@ import torch
 from nanguard.backends.torch import _clip, _internals
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._explain import interface as explain
-from nanguard.backends.torch._protect import consensus
+from nanguard.backends.torch._protect import consensus, leniency
 from nanguard.backends.torch._protect.backward import scalar
+from nanguard.backends.torch._protect.buffers import keep_others, restore_others
 from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import Ranks, rank
-from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of
+from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of, load
 from nanguard.backends.torch._ranks import engines
 from nanguard.backends.torch._thread import thread
 from nanguard.core import rules
@@ -46,7 +47,8 @@ class TorchGate(Gate):
     _signs: Sequence[float] = ()  # that the fault arose on this rank
     _first_bad_evaluation: _BadEvaluation | None = None
     _bad_points: tuple[object, ...] = ()
-    _abandoned = _only_closure = _verified = False
+    _abandoned = _only_closure = _verified = _verifying = False
+    _replaced: Measurements | None = None  # of gradients whose NaN the script has removed
     _step: MeasuredStep
     _attempt: Attempt
 
@@ -64,7 +66,9 @@ class TorchGate(Gate):
         if attempt.measurements.scaler_overflow or not attempt.decision.verdict.apply:
             _internals.note_step_called(self.optimizer)
             return False
-        attempt.verifying = self._undo is not None  # A line search has its copy made beforehand.
+        if self.protected.foreign:
+            self.prepare_undo()
+        attempt.verifying = self._verifying  # A line search has its copy made beforehand.
         return True
 
     def reconsider(self, loss: Any) -> None:
@@ -73,7 +77,7 @@ class TorchGate(Gate):
         self._loss = loss
         step, protected = self._read(self._start_reading(verify_weights=False))[0], self.protected
         if step.measurements.for_decision().nonfinite and protected.backward.ranks is None:
-            self._bad_points += (self._point(),)
+            self._bad_points += (self.point(),)
             if self._first_bad_evaluation is None:
                 weights = copies_of(protected.parameters.tensors)
                 self._first_bad_evaluation = _BadEvaluation(step, weights, self.closure)
@@ -94,6 +98,11 @@ class TorchGate(Gate):
         engines.after_update(protected, attempt)
         if pending is not None:
             self._after_incident(pending, attempt.decision)
+        elif self._replaced is not None:
+            pending = leniency.tell_of_replacing(protected, self._replaced)
+        elif protected.surroundings.sums.waiting:
+            protected.surroundings.after_good_update(protected.supervisor.say_once)
+        keep_others()
         return pending
 
     def bad_update(self) -> explain.BadUpdate:
@@ -113,13 +122,13 @@ class TorchGate(Gate):
         protected = self.protected
         if verify_weights:
             protected.find_buffers()
+            protected.surroundings.note_modes(o for each in protected.buffers for o in each.owners)
         reading = self._start_reading(verify_weights)
         others, ranks = protected.backward.others, protected.ranks
         if ranks is not None:
             measurements = self._confer(ranks, reading, verify_weights)
         else:
-            self._step = self._read(reading)[0]
-            measurements = self._step.measurements
+            measurements = self._take(self._read(reading)[0])
             if others.ranks is not None or others.by_hand or others.unknown:
                 engines.judge_without_conferring(others, measurements)
         if measurements.scaler_overflow:
@@ -129,7 +138,7 @@ class TorchGate(Gate):
     def dead_weights(self) -> Sequence[Fault]:
         if self._verified:  # by some rank, which will not come to confer
             return ()
-        return self._on_any_rank(self.protected.meter.dead_weights(self.optimizer))
+        return self._on_any_rank(self._dead_here())
 
     def on_incident(self, measurements: Measurements, decision: Decision) -> None:
         if decision.verdict.kind != NONFINITE:
@@ -139,32 +148,37 @@ class TorchGate(Gate):
             explain.mark(Role.BUFFER, measurements.faults, buffers.current())
         if self._step.culprit is None:
             explain.mark(Role.GRADIENT, measurements.all_faults(), parameters.gradients())
-        if decision.verdict.apply and protected.tracker.policy.replay:
-            earlier_buffers = [pair for each in protected.buffers for pair in each.earlier()]
-            self._earlier = [*copies_of(parameters.tensors, "cpu"), *earlier_buffers]
+        if decision.verdict.apply:
+            self._keep_for_replay()
 
     def sanitize(self, limit: float) -> None:
         gradients = self.protected.parameters.gradients()[1]
         elements = sum(each.numel() for each in gradients)  # A DTensor counts all its shards.
         _clip.zero_bad_elements(gradients, rules.sanitize_bound(limit, max(elements, 1)))
         self._restore_buffers(whole=False)
+        restore_others()
 
     def scale_gradients(self, factor: float) -> None:
         _clip.multiply(self.protected.parameters.gradients()[1], factor)
 
     def prepare_undo(self) -> None:
-        if self._undo is None:
-            self._undo = Snapshot(self.optimizer, self.protected.parameters)
+        protected, self._verifying = self.protected, True
+        if self._undo is None and protected.can_copy:
+            protected.can_copy = False
+            with protected.supervisor.warn_on_error("the copy for verifying each update"):
+                self._undo = Snapshot(self.optimizer, protected.parameters)
+                protected.can_copy = True
 
     def result_faults(self) -> Sequence[Fault]:
-        assert self._undo is not None
         parameters, ranks = self.protected.parameters, self.protected.ranks
-        spoiled = self._undo.spoiled_since(self.optimizer)
+        spoiled: list[Fault] = []
+        with self.protected.supervisor.warn_on_error("verifying an update"):
+            spoiled = self._undo.spoiled_since(self.optimizer) if self._undo else []
         explain.mark(Role.RESULT, spoiled, (parameters.names, parameters.tensors))
         # Replicas reach the same result by themselves. Shards have to confer.
         faults = self._on_any_rank(spoiled, confer=ranks is not None and ranks.sharded)
         bad = self._first_bad_evaluation
-        if bad is None or not (faults or self._abandoned or self._point() in self._bad_points):
+        if bad is None or not (faults or self._abandoned or self.point() in self._bad_points):
             return faults
         # The search has ended badly, and that evaluation says why.
         self._step, self._earlier, self.closure = bad
@@ -176,6 +190,7 @@ class TorchGate(Gate):
         if self._undo is not None:
             self._undo.restore(self.optimizer)
         self._restore_buffers(whole=True)
+        restore_others()
         scaler = self.protected.scaler
         if scaler is not None and not self._attempt.decision.given.fatal:
             # The batch was at fault, not the scale, which bad batches would otherwise drive to 0.
@@ -206,14 +221,54 @@ class TorchGate(Gate):
         others = self.protected.backward.others
         standing = consensus.Standing(verified, others.has_been_alone)
         early = consensus.send_early(ranks, reading, standing) if ranks.confers_early else None
-        self._step, values = self._read(reading, early)
-        measurements = self._step.measurements
+        step, values = self._read(reading, early)
+        measurements = self._take(step)
         self._signs = consensus.suspicion(measurements)
         self._verified, apart = consensus.agree(ranks, measurements, standing, values)
         if apart:
             others.has_been_alone = False
             consensus.share_history(ranks, self.protected.tracker)
         return measurements
+
+    def _take(self, step: MeasuredStep) -> Measurements:
+        """Takes out of a bad step what the script, or its optimizer, has seen to itself."""
+        self._step, measurements, protected = step, step.measurements, self.protected
+        if step.culprit is None and not measurements.faults:
+            return measurements
+        if any(fault.role is Role.WEIGHT for fault in measurements.faults):
+            others = [fault for fault in measurements.faults if fault.role is not Role.WEIGHT]
+            measurements.faults = [*others, *self._dead_here()]
+        leniency.repair_dropped_batch(protected, measurements)
+        fused = getattr(self.optimizer, "grad_scale", None) is not None
+        replaced = leniency.accept_replaced(
+            protected, measurements, self._step.scale if fused else 1
+        )
+        if replaced is not None and leniency.is_news(protected):
+            self._replaced = replaced
+            self._keep_for_replay()
+        return measurements
+
+    def _dead_here(self) -> list[Fault]:
+        """Weights that the optimizer has moved along a bad gradient, as SAM does, are put back."""
+        protected = self.protected
+        dead = protected.meter.dead_weights(self.optimizer)
+        if not dead or protected.tracker.policy.action == "warn":
+            return dead
+        if self._undo is not None:
+            self._undo.restore(self.optimizer)
+        ours = set(map(id, protected.parameters.tensors))
+        for peer in list(protected.peers):
+            load([pair for pair in peer.rescue.weights if id(pair[0]) in ours])
+        self._step.measurements.unfixable = True
+        return protected.meter.dead_weights(self.optimizer)
+
+    def _keep_for_replay(self) -> None:
+        """For an update that is applied, and explained afterwards."""
+        protected = self.protected
+        if protected.tracker.policy.replay:
+            with protected.supervisor.warn_on_error("the copy for a replay"):
+                buffers = [pair for each in protected.buffers for pair in each.earlier()]
+                self._earlier = [*copies_of(protected.parameters.tensors, "cpu"), *buffers]
 
     def _after_incident(self, pending: PendingIncident, decision: Decision) -> None:
         protected, ranks, verdict = self.protected, self.protected.ranks, decision.verdict
@@ -227,9 +282,10 @@ class TorchGate(Gate):
             pending.measurements.origin = origin
         if verdict.kind == NONFINITE and verdict.action > WARN:
             # A generator's bad batch also passes through the critic, whose turn is yet to come.
-            others = {each for peer in protected.peers for each in peer.buffers}
+            others = {each for peer in list(protected.peers) for each in peer.buffers}
             for buffers in others.difference(protected.buffers):
                 buffers.restore_if_spoiled()
+            protected.surroundings.after_skip(pending.measurements.loss)
 
     def _on_any_rank(self, faults: Sequence[Fault], confer: bool = True) -> Sequence[Fault]:
         ranks = self.protected.ranks
@@ -244,7 +300,7 @@ class TorchGate(Gate):
         for buffers in self.protected.buffers:
             buffers.restore(bad, whole=whole)
 
-    def _point(self) -> object:
+    def point(self) -> object:
         """Enough of the weights to know them again."""
         parameters = self.protected.parameters
         return scan_tensors(parameters.names, parameters.tensors).items()

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from nanguard.backends.torch import _moments
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.backward import BackwardObserver
-from nanguard.backends.torch._protect.buffers import Buffers
+from nanguard.backends.torch._protect.buffers import Buffers, keep_others
 from nanguard.backends.torch._protect.measure import StepMeter
 from nanguard.backends.torch._protect.parameters import Parameters
 from nanguard.backends.torch._protect.ranks import Ranks
-from nanguard.backends.torch._protect.snapshot import Snapshot
+from nanguard.backends.torch._protect.saving import save_weights
+from nanguard.backends.torch._protect.side_state import averages
+from nanguard.backends.torch._protect.side_state.review import Surroundings
+from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of, is_foreign
+from nanguard.core.stats import ScanResult
+from nanguard.guard.interfaces import SavedWeights
 from nanguard.guard.supervisor import Supervisor
 
 _ATTRIBUTE = "_nanguard_protected"
+
+_serial = itertools.count(1)
+_adoptions = [0]
+_all: dict[int, weakref.ref[ProtectedOptimizer]] = {}
 
 
 class _SnapshotKey:
@@ -28,6 +42,23 @@ class _Saved(NamedTuple):
     weights_and_state: Snapshot
     buffers: list[tuple[Buffers, dict[str, torch.Tensor]]]
     scaler: dict[str, Any] | None
+    averages: averages.Saved
+
+
+class Rescue:
+    """The weights as they were when a bad gradient appeared.
+
+    An unknown optimizer may use that gradient outside its `step`, as SAM's `first_step` does.
+    """
+
+    weights: Pairs = ()
+
+    def after_pass(self, parameters: Parameters, scan: object) -> None:
+        if not isinstance(scan, ScanResult) or scan.finite:
+            self.weights = ()
+        elif not self.weights:
+            with contextlib.suppress(MemoryError, RuntimeError):  # There is no room.
+                self.weights = copies_of(parameters.tensors)
 
 
 class ProtectedOptimizer:
@@ -55,12 +86,18 @@ class ProtectedOptimizer:
         self.aside = False  # an engine holds it, and its `step` is left alone
         # Whether the optimizer moves the weights before it has called its closure the last time.
         self.explores = isinstance(optimizer, torch.optim.LBFGS)
+        self.foreign = is_foreign(optimizer)  # Each update is then verified against a copy.
+        self.can_copy = True  # until a copy for undoing an update has failed
+        self.rescue = Rescue()
+        self.surroundings = Surroundings(supervisor.warn_on_error)
         self._snapshots: weakref.WeakKeyDictionary[object, _Saved] = weakref.WeakKeyDictionary()
         self.parameters = Parameters(())
         self.explainer = explain.Explainer(supervisor, self.tracker, self.parameters)
         self.attach(optimizer, models)
         vars(optimizer)[_ATTRIBUTE] = self
         peers.add(self)
+        _all[key := next(_serial)] = weakref.ref(self, lambda _: _all.pop(key, None))
+        _adoptions[0] = key
         self.explainer.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,19 +109,32 @@ class ProtectedOptimizer:
             self.parameters.follow(optimizer)
             self._all_buffers = [Buffers.of(model) for model in models]
             self.find_buffers()
+            keep_others()
         self.backward = BackwardObserver(self.parameters)
+        if self.foreign:
+            self.backward.on_scan = functools.partial(self.rescue.after_pass, self.parameters)
+        self._averages = None
+        if self.tracker.policy.rollbacks:
+            _moments.ROLLBACKS.apply(self.supervisor)
+            self._averages = averages.Averages(self.parameters, self.supervisor.warn_on_error)
         self.tracker.baseline.forget(start_too=True)
         self.meter = StepMeter(self.parameters, self.tracker.baseline, self.backward.schedule)
 
     def find_buffers(self) -> None:
         """Walks the models, which takes too long for every step."""
         self.buffers = [each for each in self._all_buffers if each.index()]
+        if self.buffers and self.tracker.policy.action != "warn":
+            _moments.BUFFERS.apply(self.supervisor)
+            for each in self.buffers:
+                each.say_once = self.supervisor.say_once
 
     def close(self) -> None:
         """Lets the optimizer's updates pass from now on."""
         self.backward.close()
         self.explainer.stop()
         self.peers.discard(self)
+        for each in self.buffers:
+            each.say_once = None
         self.buffers = self._all_buffers = []
         if (optimizer := self.optimizer()) is not None:
             del vars(optimizer)[_ATTRIBUTE]
@@ -106,6 +156,7 @@ class ProtectedOptimizer:
             Snapshot(optimizer, self.parameters, "cpu"),
             [(each, each.saved()) for each in self.buffers],
             self.last_scaler and self.last_scaler.state_dict(),
+            self._averages.capture() if self._averages else {},
         )
         return key
 
@@ -117,6 +168,41 @@ class ProtectedOptimizer:
                 each.load(values)
             if saved.scaler and self.last_scaler is not None:
                 self.last_scaler.load_state_dict(saved.scaler)
+            with self.supervisor.warn_on_error("restoring the model's averages"):
+                self._restore_averages(saved.averages)
+
+    def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
+        """Shards are left to the trainer: gathering them takes all ranks."""
+        optimizer, ranks = self.optimizer(), self.backward.ranks
+        if ranks is not None and ranks.sharded:
+            return None
+        with explain.paused():
+            if optimizer is None or not self.meter.dead_weights(optimizer):
+                return save_weights(stem, self.parameters)
+            earlier = self._snapshots[snapshot].weights_and_state.weights if snapshot else ()
+            return save_weights(stem, self.parameters, earlier)
+
+    def _restore_averages(self, saved: averages.Saved) -> None:
+        if self._averages is not None:
+            self._averages.restore(saved)
+        if self.backward.ranks is not None and self.backward.ranks.sharded:
+            return
+        for kind in averages.spoiled_copies(self.parameters):
+            self.supervisor.say_once(
+                ("copy", kind),
+                f"another {kind} is far from the weights that the rollback restores. If it is "
+                "their moving average, reset it: average.load_state_dict(model.state_dict())",
+            )
+
+
+def everyone() -> list[ProtectedOptimizer]:
+    """Those of all guards and threads."""
+    return [each for reference in _all.copy().values() if (each := reference()) is not None]
+
+
+def adoptions() -> int:
+    """Changes whenever an optimizer is protected."""
+    return _adoptions[0]
 
 
 def protected_of(optimizer: torch.optim.Optimizer) -> ProtectedOptimizer | None:

@@ -13,9 +13,12 @@ from nanguard.backends.torch import _internals
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
+from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
 from nanguard.guard.step import replaying
 from nanguard.guard.supervisor import Report
+
+_LEARNING = 3  # updates, in which an optimizer shows whether it moves weights before its closure
 
 
 class _Withheld(BaseException):
@@ -107,6 +110,7 @@ def _finish(gate: TorchGate) -> None:
         protected.explainer.after_update()
         return
     source = protected.explainer.after_incident(pending, gate.bad_update())
+    source.review = Review(pending.step, protected.surroundings)
     call = explain.watched_call()
     if call is None:
         protected.supervisor.report(pending, source)
@@ -139,12 +143,13 @@ def _update_with_closure(
     """The gradients do not exist yet, so the step is judged from inside the closure."""
     protected = gate.protected
     losses: list[Any] = []
-    learning = not protected.explores and protected.tracker.step == 0
-    versions = list(map(_internals.version, protected.parameters.tensors)) if learning else []
+
+    # A copy that is held through the closure adds to the peak of memory, so few get one.
+    learning = protected.foreign and not protected.explores and protected.tracker.step < _LEARNING
+    start = explain.call_paused(gate.point) if learning else None
 
     def evaluate() -> Any:
-        now = map(_internals.version, protected.parameters.tensors)
-        if losses or (learning and versions != list(now)):
+        if losses or (learning and start != explain.call_paused(gate.point)):
             protected.explores = True
         gate.closure = protected.explainer.before_closure(closure)
         thread.updating = False
@@ -159,7 +164,9 @@ def _update_with_closure(
             raise _Withheld
         return loss
 
-    if protected.explores:
+    if protected.explores or (
+        learning and protected.parameters.gradients()[1] and not protected.tracker.step
+    ):
         explain.call_paused(gate.prepare_undo)
     if args:
         args = (evaluate, *args[1:])

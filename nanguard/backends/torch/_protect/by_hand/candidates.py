@@ -1,0 +1,129 @@
+"""Tells weights that are being trained from other tensors that get gradients.
+
+A saliency map, a Fisher matrix or an unused backbone also has gradients. Only a tensor whose
+values change from one backward pass to another is being trained.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._protect.optimizer import everyone
+from nanguard.backends.torch._protect.parameters import holds_floats
+from nanguard.backends.torch._thread import thread
+from nanguard.core.stats import Stats
+
+
+@dataclass(slots=True)
+class _Candidate:
+    tensor: weakref.ref[torch.Tensor]
+    values: Stats
+    first_pass: int
+    last_pass: int
+    beside_optimizer: bool  # the pass also fed one
+    updates: int  # by optimizers, so far
+    unfed_updates: int
+
+
+class Candidates:
+    def __init__(self) -> None:
+        self._seen: dict[int, _Candidate] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._seen)
+
+    def clear(self) -> None:
+        self._seen.clear()
+
+    def add(self, tensors: Sequence[torch.Tensor], number: int, beside_optimizer: bool) -> None:
+        """Takes the tensors that pass `number` has differentiated, and that nothing guards."""
+        new = [each for each in tensors if self._of(each) is None]
+        for tensor, values in zip(new, _values(new), strict=True):
+            counts = thread.updates, thread.unfed_updates
+            seen = _Candidate(
+                weakref.ref(tensor), values, number, number, beside_optimizer, *counts
+            )
+            self._seen[id(tensor)] = seen
+        for tensor in tensors:
+            self._seen[id(tensor)].last_pass = number
+
+    def take_trained(self) -> tuple[list[torch.Tensor], int]:
+        """Those that are being trained, and their first pass. Call it before a backward pass."""
+        pairs = [(t, each) for each in self._seen.values() if (t := each.tensor()) is not None]
+        # An optimizer that no pass feeds trains copies of them, as in mixed precision or ZeRO.
+        pairs = [(t, each) for t, each in pairs if each.unfed_updates == thread.unfed_updates]
+        self._seen = {id(tensor): each for tensor, each in pairs}
+        pairs = [pair for pair in pairs if _may_be_trained(*pair)]
+        now = _values([tensor for tensor, _ in pairs])
+        changed = [
+            pair for pair, values in zip(pairs, now, strict=True) if values != pair[1].values
+        ]
+        # Some of a model's weights have no gradient at first, as behind a layer of zeros.
+        kinds = {_kind(*pair) for pair in changed}
+        trained = [tensor for tensor, each in pairs if _kind(tensor, each) in kinds]
+        if not trained or not (trained := unowned(trained)):
+            return [], 0
+        return trained, min(self._seen.pop(id(each)).first_pass for each in trained)
+
+    def _of(self, tensor: torch.Tensor) -> _Candidate | None:
+        seen = self._seen.get(id(tensor))
+        return seen if seen is not None and seen.tensor() is tensor else None
+
+
+def leaves_of(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    waiting, seen = [root.grad_fn for root in roots], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield leaf
+
+
+def unowned(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that no optimizer holds, and that can be guarded."""
+    optimizers = [each for peer in everyone() if (each := peer.optimizer()) is not None]
+    owned = {id(t) for each in optimizers for group in each.param_groups for t in group["params"]}
+    found = [each for each in tensors if id(each) not in owned]
+    # With float16 weights a script scales its loss, and must see the overflow to lower the scale.
+    if any(each.dtype is torch.float16 or hasattr(each, "ds_id") for each in found):
+        return []
+    return [each for each in found if not hasattr(each, "to_local") and holds_floats(each)]
+
+
+def has_unknown_optimizer() -> bool:
+    """Whether an object exists that looks like an optimizer and is none of PyTorch's."""
+    known = (torch.optim.Optimizer, nn.Module)
+    for kind in set(map(type, gc.get_objects())):
+        names = {name for base in kind.__mro__ for name in vars(base)}
+        if names >= {"step", "zero_grad"} and not issubclass(kind, known):
+            return True
+    return False
+
+
+def _may_be_trained(tensor: torch.Tensor, seen: _Candidate) -> bool:
+    if seen.beside_optimizer and tensor.grad is not None and bool(tensor.grad.any()):
+        return False  # An averaged teacher changes too, but nobody clears its gradients.
+    if isinstance(tensor, nn.Parameter) or seen.updates != thread.updates:
+        return True
+    # An adversarial perturbation is optimised too, but lasts only for one batch.
+    return not (seen.beside_optimizer or any(each.tracker.step for each in everyone()))
+
+
+def _kind(tensor: torch.Tensor, seen: _Candidate) -> object:
+    return (
+        id(tensor) if seen.beside_optimizer else (seen.last_pass, isinstance(tensor, nn.Parameter))
+    )
+
+
+def _values(tensors: Sequence[torch.Tensor]) -> list[Stats]:
+    """Not their versions, which an update through `.data` leaves alone."""
+    return [stats for _, stats in scan_tensors([""] * len(tensors), tensors).items()]

@@ -1,0 +1,189 @@
+"""Judges one backward pass of weights that are updated by hand, and zeroes bad gradients."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from nanguard.backends.torch import _clip, _internals
+from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._arrays.deferred import collect, scan_later
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect.backward import scalar
+from nanguard.backends.torch._protect.buffers import keep_others, restore_others
+from nanguard.backends.torch._protect.models import models_around
+from nanguard.backends.torch._protect.parameters import Parameters, plain_name
+from nanguard.backends.torch._protect.saving import save_weights
+from nanguard.backends.torch._protect.side_state import statistics
+from nanguard.backends.torch._protect.side_state.review import Review, Surroundings
+from nanguard.backends.torch._protect.side_state.variables import visible_variables
+from nanguard.backends.torch._thread import thread
+from nanguard.core import rules
+from nanguard.core.measurements import Fault, Measurements, WeightBaseline
+from nanguard.core.pending import PendingIncident
+from nanguard.guard.interfaces import Gate, SavedWeights
+from nanguard.guard.supervisor import Report, Supervisor
+
+Gradients = list[torch.Tensor | None]  # one for each weight
+
+_OUTCOMES = {
+    "skip": "had its gradients zeroed, and bad buffers restored",
+    "sanitize": "had the bad elements of its gradients zeroed",
+}
+_LEFT_TO_SCALER = "is left to the loss scaler to skip; bad buffers were restored"
+_LIMIT = (
+    "no torch.optim optimizer makes this update, so it still runs: its momentum, weight decay and "
+    "counters move. Such an optimizer's step would be skipped whole"
+)
+
+
+class HandTrained:
+    """One set of such weights. It holds them weakly, since nothing tells when training is over."""
+
+    def __init__(self, supervisor: Supervisor, tensors: Sequence[torch.Tensor], step: int) -> None:
+        self.supervisor = supervisor
+        self.tracker = tracker = supervisor.track(self, tensors[0], "weights updated by hand")
+        # A script may clean its own gradients later on, and must not lose those that are finite.
+        action = "sanitize" if tracker.policy.action == "skip" else tracker.policy.action
+        tracker.policy = dataclasses.replace(tracker.policy, action=action, rollbacks=0)
+        tracker.step = step
+        self.baseline = WeightBaseline()
+        self.surroundings = Surroundings(supervisor.warn_on_error)
+        self.explainer = explain.Explainer(supervisor, tracker, Parameters(()))
+        self._tensors = list(map(weakref.ref, tensors))
+        known = {id(each.value): each.name for each in reversed(visible_variables())}
+        ours = set(map(id, tensors))
+        for model in models_around(tensors):
+            named = {id(each): plain_name(name) for name, each in model.named_parameters()}
+            known.update(named)
+            for module in () if ours.isdisjoint(named) else model.modules():
+                statistics.follow(module)
+        self.names = [known.get(id(each), f"tensor {at}") for at, each in enumerate(tensors)]
+        self.explainer.start()
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that are alive. The others are forgotten, with their names."""
+        found = [each for reference in self._tensors if (each := reference()) is not None]
+        if len(found) != len(self.names):
+            named = zip(self.names, self._tensors, strict=True)
+            self.names = [name for name, reference in named if reference() is not None]
+            self._tensors = list(map(weakref.ref, found))
+        return found
+
+    def parameters(self) -> Parameters:
+        tensors = self.tensors()
+        parameters = Parameters(models_around(tensors))
+        parameters.tensors, parameters.names = tensors, self.names
+        return parameters
+
+    def restore(self, snapshot: object) -> None:
+        """No snapshot is taken, since the update's own state is out of reach."""
+
+    def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
+        with explain.paused():
+            return save_weights(stem, self.parameters())
+
+    def close(self) -> None:
+        self.explainer.stop()
+
+
+class PassGate(Gate):
+    """With `scaled`, a `GradScaler` must see an overflow, so the gradients are not read."""
+
+    def __init__(
+        self,
+        trained: HandTrained,
+        gradients: Gradients,
+        roots: Sequence[torch.Tensor],
+        scaled: bool,
+        in_place: bool,
+    ) -> None:
+        self.gradients = gradients
+        self._trained = trained
+        self._roots = roots
+        self._scaled = scaled
+        self._in_place = in_place
+
+    def run(self, explainable: bool) -> None:
+        trained = self._trained
+        pending = explain.call_paused(self._judge)
+        if pending is None:
+            trained.explainer.after_update()
+            return
+        trained.explainer.parameters = trained.parameters()
+        try:
+            update = explain.BadUpdate([thread.call], thread.call, None, False, (), None)
+            source = trained.explainer.after_incident(pending, update)
+            source.review = Review(pending.step, trained.surroundings)
+            if not explainable:
+                pending.policy = dataclasses.replace(pending.policy, replay=False)
+            if (call := explain.watched_call()) is not None:
+                call.held.append(Report(trained.supervisor, pending, source))
+            else:
+                trained.supervisor.report(pending, source)
+        finally:
+            trained.explainer.parameters = Parameters(())
+
+    def _judge(self) -> PendingIncident | None:
+        trained, tracker = self._trained, self._trained.tracker
+        pending = tracker.finish(tracker.admit(self))
+        if pending is None:
+            if trained.surroundings.sums.waiting:
+                trained.surroundings.after_good_update(trained.supervisor.say_once)
+        elif pending.action in _OUTCOMES:
+            pending.outcome = _LEFT_TO_SCALER if self._scaled else _OUTCOMES[pending.action]
+            pending.caveat = None if self._scaled else _LIMIT
+            trained.surroundings.after_skip(pending.measurements.loss)
+            if pending.action == "sanitize" and tracker.progress is not None:
+                tracker.progress.good_step()  # The rest of the gradient trains the model.
+        keep_others()
+        return pending
+
+    def measure(self, verify_weights: bool) -> Measurements:
+        named = zip(self._trained.names, self.gradients, strict=True)
+        found = [] if self._scaled else [pair for pair in named if pair[1] is not None]
+        scan = scan_later([name for name, _ in found], [each for _, each in found])
+        roots = [each for each in self._roots if each.numel() == 1 and each.is_floating_point()]
+        (gradients,), losses = collect([scan], list(map(scalar, roots)))
+        loss = rules.mean_loss(losses)
+        limit = rules.norm_limit(all(each.dtype is torch.float64 for _, each in found))
+        only_nan = gradients.nan and not (gradients.posinf or gradients.neginf)
+        usable = only_nan and 0 < gradients.norm < limit and math.isfinite(loss or 0.0)
+        faults = self.dead_weights() if verify_weights else ()
+        return Measurements(loss, gradients, faults, limit, unfixable=not usable)
+
+    def dead_weights(self) -> Sequence[Fault]:
+        trained = self._trained
+        tensors = trained.tensors()
+        return trained.baseline.dead_weights(scan_tensors(trained.names, tensors))
+
+    def sanitize(self, limit: float) -> None:
+        _clip.zero_bad_elements(self._writable(), limit)
+        restore_others()
+
+    def scale_gradients(self, factor: float) -> None:
+        _clip.multiply(self._writable(), factor)
+
+    def prepare_undo(self) -> None:
+        """No update is in doubt, since none is seen."""
+
+    def result_faults(self) -> Sequence[Fault]:
+        return ()
+
+    def undo(self) -> None:
+        gradients = self._writable()
+        if not self._scaled or scan_tensors([""] * len(gradients), gradients).finite:
+            for each in gradients:
+                (_internals.sparse_values(each) if each.is_sparse else each.data).zero_()
+        restore_others()
+
+    def _writable(self) -> list[torch.Tensor]:
+        """What `autograd.grad` returns may be a view of one number, or shared."""
+        if not self._in_place:
+            self.gradients = [None if each is None else each.clone() for each in self.gradients]
+        return [each for each in self.gradients if each is not None]
