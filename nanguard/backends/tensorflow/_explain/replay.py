@@ -14,6 +14,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
+from nanguard.backends.tensorflow._explain.trial import edited
 from nanguard.backends.tensorflow._moments import KERAS_OPTIMIZER, REPLAY, STRATEGY, V1_OPTIMIZER
 from nanguard.backends.tensorflow._step.passes import new_eager_pass
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, UpdateTarget
@@ -24,6 +25,7 @@ from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
 from nanguard.guard.step import StepCall, thread
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 LATER_STATE = "which saw variables that the step had already changed"
@@ -53,6 +55,10 @@ class ReplayPlan(Replayable):
 
     def replay(self) -> Trace | None:
         return Replay(self).run()
+
+    def rerun(self, trial: Trial) -> Trace | None:
+        with edited(trial):
+            return self.replay()
 
 
 class Replay(StepCall):
