@@ -113,7 +113,6 @@ class TrainerGuard:
         self._optimizers, self._given = list(protected.values()), list(optimizers)
         self._model = model
         self._buffers_at_start = dict(_trainers.scan_buffers(model).items())
-        _trainers.forget_offers(self.guard)
 
     def _load(self, state: dict[str, Any]) -> bool:
         with self.supervisor.warn_on_error("resuming from the checkpoint"):

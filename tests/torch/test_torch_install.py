@@ -39,13 +39,11 @@ def test_an_optimizer_made_before_install_is_guarded_each_time(scheduled):
     assert not nanguard.scan(model[0]).finite
 
 
-def test_uninstall_ends_tracing_and_removes_the_forward_hooks(untraced, installed):
+def test_uninstall_removes_the_forward_hooks(installed):
     model = make_model()
     optimizer = optim.Adam(model.parameters())
     train(model, optimizer, batches(2, bad_at=1))
-    assert modes() == 1
     nanguard.uninstall()
-    assert modes() == 0
     assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
@@ -62,8 +60,7 @@ def test_a_scalers_own_step_is_patched_only_while_a_guard_needs_it():
     assert Scaler.step is own
 
 
-@pytest.mark.xfail(strict=True, reason="only an update or a module's call ends the tracing")
-def test_tracing_ends_with_training(untraced):
+def test_tracing_ends_with_training():
     train(*guarded()[1:], batches(2, bad_at=1))
     gc.collect()
     assert modes() == 0

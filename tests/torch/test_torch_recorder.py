@@ -24,7 +24,7 @@ from nanguard.diagnosis.diagnose import diagnose
 
 
 @pytest.fixture(autouse=True)
-def _no_warnings_from_the_tracer(caplog, untraced):
+def _no_warnings_from_the_tracer(caplog):
     torch.manual_seed(0)
     yield
     assert not [each for each in caplog.get_records("call") if each.name == "nanguard"]

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,43 +186,19 @@ def test_a_step_that_changes_its_batch_does_so_once():
     assert_same(y, expected)
 
 
-def test_a_step_that_draws_its_own_data_is_not_replayed():
+def test_a_step_that_draws_its_own_data_loses_none():
     guard, model, optimizer = guarded()
     data = iter(batches(1, bad_at=0))
     guard.watch(lambda: train(model, optimizer, [next(data)]))()
-    assert guard.skipped
+    assert guard.incidents[0].diagnosis.rows == [3]
     assert len(list(data)) == 1
 
 
-def test_a_bare_loop_traces_the_steps_after_an_incident_and_then_stops(messages):
+def test_a_bare_loop_is_explained_at_once_and_is_not_traced_after():
     guard, model, optimizer = guarded()
     train(model, optimizer, [batch(0, NAN), batch(1), batch(2, NAN)])
-    assert "--trace-from 0" in "".join(messages())
-    assert [each.diagnosis and each.diagnosis.rows for each in guard.incidents] == [None, [3]]
-    train(model, optimizer, batches(1) * 50)
+    assert [each.diagnosis.rows for each in guard.incidents] == [[3], [3]]
     assert modes() == 0
-
-
-def test_tracing_ends_with_the_run_that_armed_it():
-    _, model, optimizer = guarded()
-    train(model, optimizer, [batch(0, NAN)])
-    assert modes() == 1
-    del model, optimizer
-    gc.collect()
-    make_model()(batch(0)[0]).sum().backward()
-    assert modes() == 0
-
-
-def test_tracing_sleeps_through_a_long_evaluation():
-    guard, model, optimizer = guarded()
-    train(model, optimizer, [batch(0, NAN)])
-    idle = nn.Identity().eval()
-    with torch.no_grad():
-        for _ in range(2000):
-            idle(None)
-    assert modes() == 0
-    train(model, optimizer, [batch(0, NAN)])
-    assert guard.incidents[1].diagnosis.cause == "bad-input"
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _internals
+from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._moments import (
     INSTALL,
@@ -38,6 +39,8 @@ def install(settings: RunSettings) -> None:
     probe_untested_release()
     for moment in (PROTECT, *SCALER_METHODS.values(), INSTALL):  # The last lies outermost.
         moment.apply(settings)
+    supervisor = automatic_supervisor(TorchSupervisor)
+    explain.record(supervisor, supervisor)
     # In a notebook, models and optimizers may be there already.
     if any(map(_is_unguarded, _instances(torch.optim.Optimizer))):
         gc.collect()  # so that none is guarded that the script has discarded
@@ -67,7 +70,7 @@ def on_backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs
     run = functools.partial(backward, tensors, *args, **kwargs)
     if _internals.inside_backward() or replaying():
         return run()
-    return _passes().backward(run, tensors_among(tensors))
+    return explain.unlogged(_passes().backward, run, tensors_among(tensors))
 
 
 def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

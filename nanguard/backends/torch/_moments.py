@@ -12,6 +12,7 @@ BUFFERS = Moment("a model with buffers is protected")
 ROLLBACKS = Moment("an optimizer is protected by a policy with rollbacks")
 INSTALL = Moment("`nanguard.install` or `nanguard run` starts")
 OPTIMIZER_CLASS = Moment("`nanguard.install` or `nanguard run` meets a class of optimizer")
+RECORD = Moment("the flight recorder starts: at `protect` or `install`, unless replay is off")
 TRACING = Moment("a step is traced")
 REPLAY = Moment("a step is replayed")
 

@@ -15,6 +15,7 @@ import torch
 
 from nanguard.backends.torch import _auto
 from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
+from nanguard.backends.torch._explain.flight import patches as flight
 from nanguard.backends.torch._explain.tracing import on_engine_call
 from nanguard.backends.torch._internals import intercept, versions
 from nanguard.backends.torch._moments import (
@@ -190,6 +191,7 @@ PATCHES = table(
         _step_of_base_class,
         intercept,
     ),
+    *flight.rows(),
     Patch(
         "torch.autograd:_engine_run_backward",
         on_engine_call,

@@ -1,10 +1,9 @@
-"""Keeps a guard's optimizers, and takes each watched step from its start to its report."""
+"""Keeps a guard's optimizers, and follows each watched step."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,12 +12,6 @@ import torch
 
 from nanguard.backends.torch import _internals, _moments
 from nanguard.backends.torch._explain import interface as explain
-from nanguard.backends.torch._explain.step_call import (
-    LastStepFunction,
-    StepFunction,
-    TorchCall,
-    open_loss,
-)
 from nanguard.backends.torch._explain.update import UpdateReplay
 from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._protect import ranks
@@ -30,9 +23,8 @@ from nanguard.backends.torch._thread import thread
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.step import replaying
-from nanguard.guard.supervisor import Supervisor
+from nanguard.guard.supervisor import Supervisor, show_uncaught
 from nanguard.patching.tracebacks import hide_own_frames
-from nanguard.reporting.console import say
 
 _NOTHING_PROTECTED = (
     "this guard watches a step but protects no optimizer; call guard.protect(optimizer, model)"
@@ -53,7 +45,6 @@ class TorchSupervisor(Supervisor):
         if not versions.CAN_TRACE:
             self.policy = dataclasses.replace(self.policy, replay=False)
         self.dependents: weakref.WeakSet[Dismissible] = weakref.WeakSet()  # are dismissed with it
-        self.offered = LastStepFunction()
         self._protected: weakref.WeakSet[ProtectedOptimizer] = weakref.WeakSet()
 
     def protect(
@@ -107,50 +98,37 @@ class TorchSupervisor(Supervisor):
         for protected in list(self._protected):
             if (optimizer := protected.optimizer()) is not None:
                 self.release(optimizer)
-        explain.stop_unless_needed()
+        explain.stop(self)
         remove_unused_hook()
 
     def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        known: StepFunction | None = None
-        is_method = inspect.isfunction(step) and step.__code__.co_varnames[:1] == ("self",)
-
         @functools.wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal known
             try:
-                if explain.watched_call() is not None or replaying():
+                if thread.watching or replaying():
                     return step(*args, **kwargs)
-                owner = args[0] if is_method and args else None
-                if known is None or known.owner is not owner:
-                    # Read at the first call, when the names that the step uses are all bound.
-                    known = StepFunction(step, owner)
-                    if not (self.trackers or self.run):
-                        say(_NOTHING_PROTECTED)
+                if not (self.trackers or self.run):
+                    self.say_once(_NOTHING_PROTECTED, _NOTHING_PROTECTED)
                 take_up_edits()
-                return _run_watched(TorchCall(step, known, args, kwargs), args, kwargs)
+                return explain.run_watched(step, args, kwargs)
             except BaseException as error:
                 hide_own_frames(error, step)
+                if isinstance(error, Exception | SystemExit) and not replaying():
+                    show_uncaught(error)
                 raise
 
         return watched
 
-    def offer(
-        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """For trainers: this call can repeat the coming forward and backward pass."""
-        if not replaying() and explain.watched_call() is None:
-            take_up_edits()
-            thread.call = TorchCall(step, self.offered.read(step), args, kwargs)
+    def on_uncaught(self, error: BaseException) -> None:
+        explain.on_uncaught(self, error)
 
     def observe(self, loss: torch.Tensor | float) -> None:
         if isinstance(loss, torch.Tensor):
             with explain.paused():
+                explain.note_loss(loss)
                 loss = scalar(loss if loss.is_floating_point() else loss.float())
         if not replaying():
             self.observed.add(loss)
-
-    def wants_trace(self, step: int) -> bool:
-        return super().wants_trace(step) and versions.CAN_TRACE
 
     def trace_hint(self, pending: PendingIncident) -> str:
         if versions.CAN_TRACE:
@@ -158,22 +136,9 @@ class TorchSupervisor(Supervisor):
         return versions.CANNOT_TRACE if self.is_new("cannot trace") else ""
 
     def report(self, pending: PendingIncident, source: Replayable | None = None) -> None:
-        with explain.paused():
-            super().report(pending, source)
-        if isinstance(source, UpdateReplay):
-            source.after_report()  # Only now is it known whether the next steps are traced.
-
-
-def _run_watched(call: TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The step gets its arguments themselves, while the call keeps copies of their containers."""
-    passes = thread.passes
-    with call:
-        thread.call, call.is_running = call, True
         try:
-            result = call.function(*args, **kwargs)
+            with explain.paused():
+                super().report(pending, source)
         finally:
-            thread.call, call.is_running = None, False
-    if passes == thread.passes and open_loss(result) is not None:
-        call.leaves_backward = True
-        thread.call = call
-    return result
+            if isinstance(source, UpdateReplay):
+                source.after_report()

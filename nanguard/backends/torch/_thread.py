@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from nanguard.backends.torch import _internals
 from nanguard.backends.torch._arrays.deferred import Pending
 from nanguard.core.stats import ScanResult
 from nanguard.guard.replay.recorder import Recorder
-from nanguard.guard.step import StepCall
 
 inside_backward = _internals.inside_backward
+
+_NO_FLIGHT = SimpleNamespace(inside=False, awake=False, open=None, compiled=None)
 
 
 class Clipping(NamedTuple):
@@ -36,11 +38,14 @@ class _Thread(threading.local):
         self.recent_clips: list[Clipping] = []
 
         # `_protect` writes none of these.
-        self.call: StepCall | None = None  # that can repeat the coming backward pass
+        self.flight: Any = _NO_FLIGHT  # the flight recorder, once this thread has needed one
+        self.flight_end: object = None  # stops that when the thread ends
+        self.player: Any = None  # of the replay that is running
+        self.arguments: Any = None  # of the watched step or the trainer's step that began last
+        self.watching = False  # whether a watched step is running
         self.recorder: Recorder | None = None  # of the real steps, while they are traced
         self.tracer: object = None  # the `Tracer` that starts and stops that recorder
         self.tracer_waits = False  # for training to go on after an evaluation
-        self.updates_to_pass = 0  # before a replay ends
 
 
 thread = _Thread()

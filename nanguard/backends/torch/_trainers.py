@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from nanguard.backends.torch._explain.interface import paused
-from nanguard.backends.torch._explain.sandbox import keep_attributes
-from nanguard.backends.torch._explain.step_call import LastStepFunction
+from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._explain.interface import paused, unlogged
 from nanguard.backends.torch._guard import Guard
 from nanguard.backends.torch._internals.versions import GradScaler
-from nanguard.backends.torch._protect.buffers import Buffers
+from nanguard.backends.torch._protect.buffers import Buffers, take_up_edits
 from nanguard.backends.torch._protect.gate import OverflowGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
 from nanguard.backends.torch._protect.parameters import holds_floats, inner_optimizer, unwrapped
 from nanguard.backends.torch._protect.step import is_wrapped, judge_skipped
 from nanguard.backends.torch._supervisor import Dismissible, TorchSupervisor
+from nanguard.backends.torch._thread import thread
 from nanguard.core.scan import scan
 from nanguard.core.stats import ScanResult
 from nanguard.guard.automatic import automatic_supervisor
 from nanguard.guard.base import guard_around, supervisor_of
 
-__all__ = ["GradScaler", "inner_optimizer", "keep_attributes"]
+__all__ = ["GradScaler", "inner_optimizer", "unlogged"]
 
 
-def offer(
-    guard: Guard, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Tells the guard that this call can repeat the coming forward and backward pass."""
-    supervisor_of(guard).offer(step, args, kwargs)
+def note_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Call when a step begins. Its arguments are saved, should it be bad."""
+    if not thread.watching:
+        take_up_edits()
+        explain.note_arguments(args, kwargs)
 
 
-def forget_offers(guard: Guard) -> None:
-    """Has the guard read the code of the next offered step, which may be another model's."""
-    supervisor_of(guard).offered = LastStepFunction()
+def note_metric(guard: Guard, name: str, value: Any) -> None:
+    """Shows the guard a loss or a metric of an evaluation."""
+    explain.note_metric(supervisor_of(guard), name, value)
 
 
 def scripts_guard(optimizer: torch.optim.Optimizer) -> Guard | None:

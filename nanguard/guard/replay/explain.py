@@ -35,6 +35,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis |
     if not callable(fn):
         raise TypeError(f"explain needs a function to run, not {type(fn).__name__}")
     framework = next((each for each in _clues(fn, (args, kwargs)) if each != "numpy"), "numpy")
+    return explain_in(framework, fn, args, kwargs)
+
+
+def explain_in(
+    framework: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Diagnosis | None:
     recorder = importlib.import_module(f"nanguard.backends.{framework}._explain.call")
     try:
         trace = recorder.trace_call(fn, args, kwargs)

@@ -6,16 +6,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nanguard.backends.torch import Guard
+from nanguard.backends.torch import Guard, _trainers
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
+from nanguard.guard.supervisor import show_uncaught
 from nanguard.integrations._trainer_guard import TrainerGuard, restore_callback
 from nanguard.integrations.lightning import _packages
 from nanguard.integrations.lightning._moments import CALLBACK
 
 
 class GuardCallback(*(each.Callback for each in _packages.imported())):  # type: ignore[misc]
-    """Protects a `Trainer`'s optimizers, and explains a bad step by replaying `training_step`.
+    """Protects a `Trainer`'s optimizers, and explains a bad step or a bad validation loss.
 
     It logs the guard's counters, keeps the guard's state in checkpoints, and does not let a
     poisoned checkpoint replace a good one. The arguments are those of `Guard`.
@@ -33,6 +34,7 @@ class GuardCallback(*(each.Callback for each in _packages.imported())):  # type:
         self._shown: dict[str, float] | None = None  # in `callback_metrics`
         self._sent: dict[str, float] | None = None  # to the loggers
 
+    _computed_later: frozenset[str] = frozenset()  # the names of logged `Metric` objects
     __setstate__ = restore_callback
 
     @property
@@ -79,8 +81,20 @@ class GuardCallback(*(each.Callback for each in _packages.imported())):  # type:
         self._send_the_rest(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        show_uncaught(exception)  # now, since the trainer goes on to move the model off its device
         if self._shown is not None:
             self._send_the_rest(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        for name in sorted(self._computed_later):
+            _trainers.note_metric(self.guard, name, trainer.callback_metrics.get(name))
+
+    on_test_end = on_validation_end
+
+    def _note_metric(self, name: str, value: Any) -> None:
+        if hasattr(value, "compute"):
+            self._computed_later |= {name}
+        _trainers.note_metric(self.guard, name, value)
 
     def _follow(self, trainer: Any, module: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)

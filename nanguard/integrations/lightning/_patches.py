@@ -14,8 +14,8 @@ from typing import Any
 
 import fsspec
 
-from nanguard.guard.step import replaying
-from nanguard.integrations.lightning import _packages, _probes, _step
+from nanguard.backends.torch import _trainers
+from nanguard.integrations.lightning import _packages, _probes
 from nanguard.integrations.lightning._callback import GuardCallback, callback_of
 from nanguard.integrations.lightning._moments import CALLBACK, INSTALL
 from nanguard.patching.patches import Patch, table
@@ -35,11 +35,16 @@ def _remove(trainer: Any, callback: GuardCallback) -> None:
 
 
 def _on_training_step(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
-    callback = callback_of(strategy.lightning_module._trainer)
-    if callback is None or replaying():
-        return original(strategy, *args, **kwargs)
-    step = functools.partial(original, strategy)
-    return _step.run(callback.guard, strategy.lightning_module, step, args, kwargs)
+    if callback_of(strategy.lightning_module._trainer) is not None:
+        _trainers.note_batch(args, kwargs)
+    return original(strategy, *args, **kwargs)
+
+
+def _on_log(original: Any, module: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    callback = callback_of(module._trainer)
+    if callback is not None and not module._trainer.training:
+        callback._note_metric(name, value)
+    return _trainers.unlogged(original, module, name, value, *args, **kwargs)
 
 
 def _on_rotation(original: Any, saver: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -76,7 +81,14 @@ def _rows(package: str) -> Iterator[Patch]:
         f"{package}:strategies.Strategy.training_step",
         _on_training_step,
         CALLBACK[package],
-        "A callback is not given the step, which a replay must run again.",
+        "A callback is not given the step's arguments, which are saved if it is bad.",
+        probe,
+    )
+    yield Patch(
+        f"{package}:LightningModule.log",
+        _on_log,
+        CALLBACK[package],
+        "A callback sees a validation loss only as a mean, too late to explain it.",
         probe,
     )
     yield Patch(

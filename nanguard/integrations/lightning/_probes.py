@@ -17,6 +17,7 @@ def fit(package: str) -> None:
             self.linear = torch.nn.Linear(1, 1)
 
         def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+            self.log("probe", 0.0)
             return self.linear(batch).sum()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -22,7 +22,7 @@ CALLBACK = Moment("a `GuardCallback` is made")
 
 
 class GuardCallback(TrainerCallback):
-    """Protects a `Trainer`'s optimizer, and explains a bad step by replaying `training_step`.
+    """Protects a `Trainer`'s optimizer, and explains a bad step or a bad validation loss.
 
     It logs the guard's counters, keeps the guard's state in checkpoints, and does not let a
     poisoned checkpoint replace a good one. The arguments are those of `Guard`.

@@ -5,13 +5,12 @@ The patches leave a trainer alone that has no `GuardCallback`, except for the on
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from pathlib import Path
 from typing import Any
 
 from nanguard.backends.torch import _trainers
-from nanguard.integrations._rerun import Rerun, ignore, on_this_rank
+from nanguard.guard.supervisor import show_uncaught
 from nanguard.integrations.transformers import _probes
 from nanguard.integrations.transformers._callback import (
     CALLBACK,
@@ -39,28 +38,25 @@ def _on_train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if callback is None:
         return original(trainer, *args, **kwargs)
     # On the instance, since subclasses override this method.
-    step = functools.partial(_training_step, callback, trainer, trainer.training_step)
+    step = functools.partial(_training_step, trainer.training_step)
     with shadowed(trainer, "training_step", step):
-        return original(trainer, *args, **kwargs)
+        try:
+            return original(trainer, *args, **kwargs)
+        except Exception as error:
+            show_uncaught(error)
+            raise
 
 
-def _training_step(
-    callback: GuardCallback,
-    trainer: Any,
-    step: Any,
-    model: Any,
-    inputs: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    def again(batch: Any) -> None:
-        with contextlib.ExitStack() as undo:
-            _trainers.keep_attributes(trainer, undo)
-            with shadowed(trainer, "log", ignore), on_this_rank(model):
-                step(model, batch, *args, **kwargs)
-
-    _trainers.offer(callback.guard, Rerun(again, trainer.compute_loss), (inputs,), {})
+def _training_step(step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    _trainers.note_batch((inputs,), {})
     return step(model, inputs, *args, **kwargs)
+
+
+def _on_prediction_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(trainer, *args, **kwargs)
+    if (callback := callback_of(trainer)) is not None:
+        _trainers.note_metric(callback.guard, "eval_loss", result[0])
+    return result
 
 
 def _on_log(original: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
@@ -68,6 +64,9 @@ def _on_log(original: Any, trainer: Any, logs: dict[str, float], *args: Any, **k
     if callback is not None and not {"loss", "train_loss"}.isdisjoint(logs):
         # A copy: the last one is also the metrics that `train` returns.
         logs = {**logs, **callback._trainer_guard.supervisor.counters()}
+    if callback is not None and any(name.startswith("eval_") for name in logs):
+        for name, value in logs.items():
+            _trainers.note_metric(callback.guard, name, value)
     return original(trainer, logs, *args, **kwargs)
 
 
@@ -102,8 +101,15 @@ PATCHES = table(
         "transformers.trainer:Trainer.train",
         _on_train,
         CALLBACK,
-        "A callback is never shown its trainer, whose step a replay must run again.",
+        "A callback is never shown its trainer, whose step has the batch to save.",
         _probes.train,
+    ),
+    Patch(
+        "transformers.trainer:Trainer.prediction_step",
+        _on_prediction_step,
+        CALLBACK,
+        "A callback sees the validation loss only as a mean, too late to explain it.",
+        _probes.evaluate,
     ),
     Patch(
         "transformers.trainer:Trainer.log",

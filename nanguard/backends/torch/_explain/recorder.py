@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
@@ -14,11 +15,13 @@ from nanguard.backends.torch._explain.ops.call import tensors_in
 from nanguard.backends.torch._explain.ops.place import Names
 from nanguard.backends.torch._explain.ops.tape import Tape
 from nanguard.backends.torch._internals import tracing as internals
+from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._moments import TRACING
 from nanguard.core.measurements import Role
 from nanguard.core.tree import arrays, leaves
 from nanguard.diagnosis.trace import Value
 from nanguard.guard.replay.recorder import Recorder
+from nanguard.guard.step import replaying
 from nanguard.reporting.failures import WarnOnError
 
 # Between two updates a script may prepare its data or evaluate for hours. The trace then starts
@@ -30,21 +33,28 @@ class TorchRecorder(Recorder):
     """Records the operations of this thread, and of the backward passes that it starts.
 
     What `backward` is called on is marked as a loss, and each gradient as autograd delivers it.
-    `modules` give names to the modules, parameters and buffers in the trace.
+    `modules` give names to the modules, parameters and buffers in the trace. `around` gets
+    each operation first, after the function that records it.
     """
 
     def __init__(
-        self, modules: Iterable[torch.nn.Module] = (), warn_on_error: WarnOnError | None = None
+        self,
+        modules: Iterable[torch.nn.Module] = (),
+        warn_on_error: WarnOnError | None = None,
+        around: Callable[..., Any] | None = None,
     ) -> None:
         self._names = Names(modules)
         self._tape = Tape(self._names)
-        self._interceptor = internals.Interceptor(self._intercept)
-        self._one_call = False
+        self._interceptor = internals.Interceptor(
+            self._intercept if around is None else functools.partial(around, self._intercept)
+        )
+        self._one_call = replaying()
         super().__init__(self._tape.trace, warn_on_error)
 
     def attach(self, undo: contextlib.ExitStack) -> None:
         # Compiled kernels are opaque, and code first called under a mode is never compiled.
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if not replaying():  # A replay sees to that in its own thread.
+            undo.enter_context(versions.force_eager())
         undo.enter_context(TRACING.applied())
         undo.callback(self._interceptor.detach)
         self._interceptor.attach()
@@ -82,6 +92,20 @@ class TorchRecorder(Recorder):
                 batched = name in given and (not sizes or tensor.shape[:1] in sizes)
                 self._tape.operands.declare(internals.underlying(tensor), name, surely_data=batched)
 
+    def name(self, tensor: torch.Tensor, name: str, role: str = "input") -> None:
+        """What to call a tensor, should the trace begin with it."""
+        self._names.call(tensor, name, role)
+
+    def declare(self, tensor: torch.Tensor, name: str) -> Value | None:
+        """Notes a part of the batch, so that rows are counted in it."""
+        with self.own_work():
+            return self._tape.operands.declare(tensor, name, surely_data=not tensor.requires_grad)
+        return None
+
+    def called_from(self, lines: Sequence[tuple[str, int, str]]) -> None:
+        """The frames that stand in for a replay's own."""
+        self._tape.locator.outer = lines
+
     def outputs(self, result: Any) -> None:
         """Marks all that the step has returned as losses."""
         for _, leaf in leaves(result, strict=False):
@@ -95,7 +119,9 @@ class TorchRecorder(Recorder):
     ) -> Any:
         if not self.recording or (types and any(map(internals.is_fake, types))):
             return func(*args, **kwargs)
-        if types and any(map(_dispatches, types)):
+        if internals.is_building_graph():
+            return func(*args, **kwargs)
+        if types and any(map(dispatches, types)):
             return NotImplemented  # a subclass such as DTensor comes back as plain operations
         finish = None
         try:
@@ -124,7 +150,8 @@ class TorchRecorder(Recorder):
         finally:
             locator.passes -= 1
         for gradient in tensors_in(gradients) if outermost else ():
-            self.target(Role.GRADIENT, gradient)
+            if gradient.layout is not torch.strided or any(gradient.stride() or (1,)):
+                self.target(Role.GRADIENT, gradient)  # unless a hook has dropped it
         return gradients
 
     def _bound_memory(self) -> None:
@@ -134,7 +161,7 @@ class TorchRecorder(Recorder):
             self.trace = self._tape.trace
 
 
-def _dispatches(kind: Any) -> bool:
+def dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -144,7 +171,7 @@ def _is_plain_batch(tensor: torch.Tensor) -> bool:
 
 def _caller() -> FrameType | None:
     """The frame that ran the operation being intercepted; None on a thread of autograd's own."""
-    frame: FrameType | None = sys._getframe(3)  # past `_intercept` and the mode's method
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None and internals.is_plumbing(frame):
         frame = frame.f_back
     return frame

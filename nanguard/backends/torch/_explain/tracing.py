@@ -1,4 +1,4 @@
-"""Traces the steps of a loop that cannot be replayed, from the end of one update to the next."""
+"""Traces the real steps, for `--trace`: each from the end of one update to the next."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ _IDLE_CALLS = 2000  # more than a frozen teacher makes within one step
 
 
 def new_recorder(
-    models: Iterable[torch.nn.Module], warn_on_error: WarnOnError
+    models: Iterable[torch.nn.Module],
+    warn_on_error: WarnOnError,
+    around: Callable[..., Any] | None = None,
 ) -> TorchRecorder | None:
     with warn_on_error("the tracer"):
         from nanguard.backends.torch._explain.recorder import TorchRecorder
 
-        return TorchRecorder(models, warn_on_error)
+        return TorchRecorder(models, warn_on_error, around)
     return None
 
 
@@ -146,5 +148,5 @@ def stop_tracing() -> None:
 
 
 def _before_forward(module: torch.nn.Module, args: Any) -> None:
-    if not (torch.compiler.is_compiling() or replaying() or inside_backward()):
+    if not (_internals.versions.is_compiling() or replaying() or inside_backward()):
         tracer().before_forward(module)

@@ -13,6 +13,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nanguard.backends.torch._internals import versions
+
+if not versions.CAN_TRACE:
+    raise RuntimeError(versions.CANNOT_TRACE)
+
 # Frames that tell where an operation runs. Hooks would tell too, but they make PyTorch leave its
 # fast paths, which changes results.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -21,6 +26,16 @@ FUNCTION_APPLY = getattr(inspect.unwrap(torch.autograd.Function.apply), "__code_
 FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function
+
+_PLUMBING = frozenset(
+    {
+        __name__,
+        "nanguard.backends.torch._explain.recorder",
+        "nanguard.backends.torch._explain.replay.screen",
+        "torch._compile",
+        "torch._dynamo.eval_frame",
+    }
+)
 
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -62,7 +77,7 @@ def _pop_all() -> list[Any]:
     modes = []
     while torch._C._len_torch_dispatch_stack():
         mode = torch._C._get_dispatch_stack_at(torch._C._len_torch_dispatch_stack() - 1)
-        if mode.is_infra_mode():  # these have slots of their own, below all others
+        if versions.is_infra_mode(mode):  # these have slots of their own, below all others
             break
         modes.append(torch._C._pop_torch_dispatch_stack(None))
     return modes[::-1]
@@ -95,6 +110,19 @@ def is_fake(kind: type) -> bool:
     return issubclass(kind, torch._subclasses.FakeTensor)
 
 
+def is_building_graph() -> bool:
+    """Higher-order operators, such as `flex_attention`, trace their functions even when eager."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """0 for a tensor that has none of its own."""
+    return int(torch._C._storage_address(tensor)) if torch._C._has_storage(tensor) else 0
+
+
 def schema_of(func: Any) -> Any:
     """None for a higher-order operator, such as `cond`."""
     return getattr(func, "_schema", None)
@@ -109,8 +137,4 @@ def underlying(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_plumbing(frame: FrameType) -> bool:
     """Whether the frame only carries an operation to the handler, hiding that from the compiler."""
-    return frame.f_globals.get("__name__") in (
-        __name__,
-        "torch._compile",
-        "torch._dynamo.eval_frame",
-    )
+    return frame.f_globals.get("__name__") in _PLUMBING

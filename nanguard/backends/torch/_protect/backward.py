@@ -19,7 +19,7 @@ from nanguard.backends.torch._protect.parameters import Parameters, holds_data, 
 from nanguard.backends.torch._protect.ranks import Ranks
 from nanguard.backends.torch._ranks.observer import RankObserver
 from nanguard.backends.torch._thread import inside_backward, thread
-from nanguard.guard.step import StepCall, replaying
+from nanguard.guard.step import replaying
 
 Scalar = Any  # a float, or a tensor of one element that has yet to leave its device
 
@@ -31,7 +31,7 @@ _MOST_MISSED = 8
 class Pass:
     losses: list[Scalar]
     gradients: Scan  # all that has accumulated so far, or `UNSEEN`
-    call: StepCall | None
+    call: explain.Mark | None
     own_gradients: list[Scan]  # on many ranks, this rank's before they were averaged
 
 
@@ -93,7 +93,7 @@ class BackwardObserver:
             self.schedule.be_thorough()
         self.others.before_pass(roots, self.schedule.may_be_last(len(self._passes) + 1))
 
-    def after_pass(self, roots: Sequence[torch.Tensor], call: StepCall | None) -> None:
+    def after_pass(self, roots: Sequence[torch.Tensor], call: explain.Mark | None) -> None:
         if self._wake_hooks:
             _remove(self._wake_hooks)
         names, gradients = self._parameters.gradients()
@@ -150,12 +150,17 @@ def tensors_among(given: Any) -> list[torch.Tensor]:
 
 def on_backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """Shows a pass to the observers. One that reaches no protected optimizer is left alone."""
-    if inside_backward() or replaying():
+    if inside_backward():
         return backward(tensors, *args, **kwargs)
+    run = explain.replay_backward if replaying() else _observe_pass
+    return explain.unlogged(run, backward, tensors, *args, **kwargs)
+
+
+def _observe_pass(backward: Callable[..., Any], tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
     roots = tensors_among(tensors)
     losses, thread.unscaled = thread.unscaled or roots, []
     thread.passes += 1
-    call = explain.before_backward()
+    call = explain.before_backward(tensors, args, kwargs)
     for observer in _observers():
         observer.before_pass(roots)
     result = backward(tensors, *args, **kwargs)

@@ -24,7 +24,6 @@ from nanguard.core.decision import NONFINITE, WARN, Decision
 from nanguard.core.measurements import Fault, Measurements, Role
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.interfaces import Gate
-from nanguard.guard.step import StepCall
 from nanguard.guard.tracker import Attempt
 
 
@@ -33,21 +32,19 @@ class _BadEvaluation(NamedTuple):
 
     step: MeasuredStep
     weights: Pairs
-    closure: StepCall | None
 
 
 class TorchGate(Gate):
     """`step.py` calls `admit` and then `finish`, with the recorder paused."""
 
     # Defaults on the class, since most steps need none of these.
-    closure: StepCall | None = None  # repeats the latest evaluation
     _loss: Any = None  # that a closure has returned
     _earlier: Pairs = ()  # what a replay must load, to see what the bad step saw
     _undo: Snapshot | None = None
     _signs: Sequence[float] = ()  # that the fault arose on this rank
     _first_bad_evaluation: _BadEvaluation | None = None
     _bad_points: tuple[object, ...] = ()
-    _abandoned = _only_closure = _verified = _verifying = False
+    _abandoned = _verified = _verifying = False
     _replaced: Measurements | None = None  # of gradients whose NaN the script has removed
     _step: MeasuredStep
     _attempt: Attempt
@@ -80,7 +77,7 @@ class TorchGate(Gate):
             self._bad_points += (self.point(),)
             if self._first_bad_evaluation is None:
                 weights = copies_of(protected.parameters.tensors)
-                self._first_bad_evaluation = _BadEvaluation(step, weights, self.closure)
+                self._first_bad_evaluation = _BadEvaluation(step, weights)
 
     def abandon(self) -> bool:
         """After an error in the optimizer: True if a bad evaluation explains it."""
@@ -106,12 +103,10 @@ class TorchGate(Gate):
         return pending
 
     def bad_update(self) -> explain.BadUpdate:
-        culprit = None if self._only_closure else self._step.culprit
+        culprit = self._step.culprit
         return explain.BadUpdate(
             calls=[each.call for each in self._step.passes],
             culprit=culprit.call if culprit else None,
-            closure=self.closure,
-            only_closure=self._only_closure,
             earlier=self._earlier,
             ranks=self.protected.ranks,
         )
@@ -181,8 +176,8 @@ class TorchGate(Gate):
         if bad is None or not (faults or self._abandoned or self.point() in self._bad_points):
             return faults
         # The search has ended badly, and that evaluation says why.
-        self._step, self._earlier, self.closure = bad
-        self._only_closure = bad.step.measurements.unfixable = True
+        self._step, self._earlier = bad
+        bad.step.measurements.unfixable = True
         self.protected.tracker.revise(self._attempt, bad.step.measurements)
         return ()
 

@@ -16,7 +16,6 @@ from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, prote
 from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
 from nanguard.guard.step import replaying
-from nanguard.guard.supervisor import Report
 
 _LEARNING = 3  # updates, in which an optimizer shows whether it moves weights before its closure
 
@@ -25,7 +24,7 @@ class _Withheld(BaseException):
     """Leaves the optimizer's `step` from inside its closure."""
 
 
-def guarded_step(
+def _guarded_step(
     update: Callable[..., Any], optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any
 ) -> Any:
     """The hook on `step`, which is `update`."""
@@ -46,6 +45,9 @@ def guarded_step(
     return result
 
 
+guarded_step = functools.partial(explain.unlogged, _guarded_step)
+
+
 def scaled_step(
     protected: ProtectedOptimizer,
     step: Callable[[], Any],
@@ -58,7 +60,7 @@ def scaled_step(
     protected.scaler = protected.last_scaler = scaler
     protected.reached = False
     try:
-        result = step()
+        result = explain.unlogged(step)
         if not protected.reached:
             judge_skipped(TorchGate(protected, optimizer))
         return result
@@ -103,7 +105,7 @@ def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _finish(gate: TorchGate) -> None:
-    """Counts the attempt. Its incident is reported now, or once a watched step has returned."""
+    """Counts the attempt. Its incident is reported."""
     protected = gate.protected
     pending = explain.call_paused(gate.finish)
     if pending is None:
@@ -111,11 +113,7 @@ def _finish(gate: TorchGate) -> None:
         return
     source = protected.explainer.after_incident(pending, gate.bad_update())
     source.review = Review(pending.step, protected.surroundings)
-    call = explain.watched_call()
-    if call is None:
-        protected.supervisor.report(pending, source)
-    else:
-        call.held.append(Report(protected.supervisor, pending, source))
+    protected.supervisor.report(pending, source)
 
 
 def _update(
@@ -151,10 +149,9 @@ def _update_with_closure(
     def evaluate() -> Any:
         if losses or (learning and start != explain.call_paused(gate.point)):
             protected.explores = True
-        gate.closure = protected.explainer.before_closure(closure)
         thread.updating = False
         try:
-            loss = closure()
+            loss = explain.logged(closure)
         finally:
             thread.updating = True
         losses.append(loss)

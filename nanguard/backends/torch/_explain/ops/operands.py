@@ -23,13 +23,15 @@ class Operands:
         self._numbers: dict[str, Value] = {}  # by repr, as NaN equals nothing
         self._extracted: dict[str, Value] = {}
 
-    def declare(self, tensor: torch.Tensor, name: str, *, surely_data: bool) -> None:
+    def declare(self, tensor: torch.Tensor, name: str, *, surely_data: bool) -> Value | None:
         """Notes an argument of the step, whose first axis is likely the batch."""
-        if not self._is_the_models(tensor):
-            value = self._trace.leaf(measurable(tensor), "input", name)
-            self.memory.show(tensor, value)
-            if surely_data:
-                self._data.add(value)
+        if self._is_the_models(tensor):
+            return None
+        value = self._trace.leaf(measurable(tensor), "input", name)
+        self.memory.show(tensor, value)
+        if surely_data:
+            self._data.add(value)
+        return value
 
     def read(self, operand: Any) -> Value:
         if not isinstance(operand, torch.Tensor):
@@ -74,6 +76,7 @@ class Operands:
         return is_leaf and not (self._names.has_weights and tensor.dim())
 
     def _new_leaf(self, tensor: torch.Tensor) -> Value:
-        unnamed = "parameter" if self._is_weight(tensor) else "input", ""
-        role, name = self._names.of_tensor(tensor) or unnamed
+        role, name = self._names.as_called(tensor)
+        given = "parameter" if self._is_weight(tensor) else role, name
+        role, name = self._names.of_tensor(tensor) or given
         return self._trace.leaf(measurable(tensor), role, name)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from nanguard.backends.torch._explain.ops.stack import EMPTY, Stack
+from nanguard.backends.torch._explain.ops.stack import EMPTY, Stack, read_stack
 from nanguard.backends.torch._internals import tracing as internals
-from nanguard.core.sites import Site, current_site
+from nanguard.core.sites import Site
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 
@@ -32,6 +33,7 @@ class Names:
         self._paths: dict[int, str] = {}
         self._tensors: dict[int, tuple[str, str]] = {}
         self._alive: list[object] = []  # so that no id is reused
+        self._called = WeakIdKeyDictionary()
         for root in roots:
             self.add(root)
 
@@ -44,6 +46,13 @@ class Names:
                 self._tensors.setdefault(id(tensor), (role, _tidy(path)))
                 self._alive.append(tensor)
                 self.has_weights |= role == "parameter"
+
+    def call(self, tensor: torch.Tensor, name: str, role: str) -> None:
+        self._called[tensor] = role, name
+
+    def as_called(self, tensor: torch.Tensor) -> tuple[str, str]:
+        """The role and the name of a tensor that is no part of a model."""
+        return self._called.get(tensor, ("input", ""))
 
     def knows(self, module: torch.nn.Module) -> bool:
         return id(module) in self._paths
@@ -66,12 +75,14 @@ class Locator:
     """Autograd numbers its nodes as it makes them, each just before its operation is seen here."""
 
     def __init__(self, trace: Trace, names: Names, read: Callable[[torch.Tensor], Value]) -> None:
+        self.outer: Sequence[tuple[str, int, str]] = ()  # see `read_stack`
         self.passes = 0  # backward passes under way
         self.made_node = False  # whether autograd did so for the operation last located
         self._trace = trace
         self._names = names
         self._read = read
         self._nodes: dict[int, Record] = {}
+        self._home = threading.get_ident()
         self._counted = {threading.get_ident(): internals.next_node_number()}
         self._unclaimed: list[int] = []
 
@@ -100,10 +111,10 @@ class Locator:
             return
         # A second derivative is blamed on the operation that the user wrote.
         origin = record.forward or record
-        self._nodes[self._unclaimed.pop()] = origin
+        self._link(self._unclaimed.pop(), origin)
         if rebases:  # the next node wraps that one, and is the one that runs
             number = internals.next_node_number()
-            self._nodes[number] = origin
+            self._link(number, origin)
             self._counted[threading.get_ident()] = number + 1
 
     def kernel(self, function: FrameType, place: Place) -> Callable[[Any], Value]:
@@ -115,7 +126,7 @@ class Locator:
             "module": place.module,
             "forward": place.forward,
         }
-        site = None if place.forward else current_site(function)
+        site = None if place.forward else read_stack(function, self.outer).site
 
         def describe(result: Any) -> Value:
             operands = [None] * len(inputs)
@@ -124,6 +135,11 @@ class Locator:
             ).outputs[0]
 
         return describe
+
+    def _link(self, number: int, record: Record) -> None:
+        """A device's thread numbers its nodes apart. Those of a recomputation seldom run."""
+        if threading.get_ident() == self._home or number not in self._nodes:
+            self._nodes[number] = record
 
     def _is_final(self, receiver: torch.Tensor | None) -> bool:
         """Checkpointing runs a backward pass inside another, as far as copies of its inputs."""
@@ -141,7 +157,7 @@ class Locator:
         # An operation in place may first clone its operand, which makes a second node.
         self._unclaimed = [*self._unclaimed[-1:], *range(max(counted, now - 2), now)]
         if function is not None and not torch.is_grad_enabled():
-            self._nodes[self._unclaimed.pop()] = self._custom_function(function, place)
+            self._link(self._unclaimed.pop(), self._custom_function(function, place))
 
     def _custom_function(self, frame: FrameType, place: Place) -> Record:
         """Stands for the function as a whole. The operations inside it are recorded as usual."""
@@ -152,7 +168,7 @@ class Locator:
             [None] * len(inputs),
             [np.zeros((), bool)],
             name=frame.f_locals["cls"].__name__,
-            site=current_site(frame),
+            site=read_stack(frame, self.outer).site,
             module=place.module,
         )
 

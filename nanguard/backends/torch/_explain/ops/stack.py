@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -13,7 +15,7 @@ from nanguard.backends.torch._internals import tracing as internals
 from nanguard.core.sites import Site, is_user_file, site_among
 
 _TORCH = Path(torch.__file__).parent
-_OTHER, _USER, _MODULE, _FUNCTION, _OPTIMIZER, _CHECKPOINT, _COMPILER = range(7)
+_OTHER, _USER, _MODULE, _FUNCTION, _OPTIMIZER, _CHECKPOINT, _COMPILER, _INSTALLED = range(8)
 
 
 @dataclass(slots=True)
@@ -30,21 +32,34 @@ class Stack:
 EMPTY = Stack()  # autograd's engine ran the operation itself
 
 
-def read_stack(start: FrameType | None) -> Stack:
-    """Reads outward, but not beyond autograd's engine: the line that began backward is no clue."""
+def replayed_call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Makes a logged call again. Its frame shows where the replay's own frames begin."""
+    return function(*args, **kwargs)
+
+
+def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = ()) -> Stack:
+    """Reads outward, but not beyond autograd's engine: the line that began backward is no clue.
+
+    In a replay, `outer` has the frames that first made the call.
+    """
     if start is None or start.f_code is internals.ENGINE_CALL:
         return EMPTY
-    stack, frames = Stack(), []
+    stack, frames, installed = Stack(), [], []
     frame: FrameType | None = start
     while frame is not None and (code := frame.f_code) is not internals.ENGINE_CALL:
+        if code is replayed_call.__code__:
+            stack.site = stack.site or _site([*installed, *frames[-1:]], outer)
+            return stack
         kind = _kind_of(code.co_filename)
         if stack.site is None:
             frames.append(frame)
         if kind == _OTHER:
             pass
         elif kind == _USER:
-            # Finding a frame's line is slow, so only the two that matter are passed on.
-            stack.site = stack.site or _site(frames[-2:])
+            # Finding a frame's line is slow, so only those that matter are passed on.
+            stack.site = stack.site or _site([*installed, *frames[-2:]])
+        elif kind == _INSTALLED:
+            installed = installed or frames[-2:]
         elif code is internals.MODULE_CALL:
             stack.module, stack.root = stack.module or frame, frame
         elif code is internals.FUNCTION_APPLY or code is internals.FUNCTION_BACKWARD:
@@ -54,7 +69,7 @@ def read_stack(start: FrameType | None) -> Stack:
             stack.checkpoint |= kind == _CHECKPOINT
             stack.compiled |= code.co_name == internals.COMPILED_CALL
         frame = frame.f_back
-    stack.site = stack.site or _site(frames)
+    stack.site = stack.site or _site(installed)
     return stack
 
 
@@ -63,8 +78,9 @@ def in_optimizer(frame: FrameType | None) -> bool:
     return frame is not None and _kind_of(frame.f_code.co_filename) == _OPTIMIZER
 
 
-def _site(frames: list[FrameType]) -> Site | None:
-    return site_among([(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames])
+def _site(frames: list[FrameType], outer: Sequence[tuple[str, int, str]] = ()) -> Site | None:
+    lines = [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames]
+    return site_among([*lines, *outer])
 
 
 @functools.cache
@@ -72,6 +88,8 @@ def _kind_of(file: str) -> int:
     path = Path(file)
     if is_user_file(file):
         return _USER
+    if site_among([(file, 0, "")]) is not None:
+        return _INSTALLED
     if _TORCH / "optim" in path.parents:
         return _OPTIMIZER
     return {

@@ -55,7 +55,7 @@ class Tape:
         goes_on = self._updating and in_optimizer(caller) and not torch.is_grad_enabled()
         if goes_on and spec.effect is Effect.COMPUTE and self._is_plain(args):
             return self._begin_plain_update(spec, _bind(func, spec, args, kwargs), caller)
-        stack = read_stack(caller)
+        stack = read_stack(caller, self.locator.outer)
         place = self.locator.locate(stack)
         self._updating = place.phase == "update"
         if spec.effect in (Effect.UNKNOWN, Effect.LITERAL):
@@ -114,7 +114,7 @@ class Tape:
         def finish(_: Any) -> None:
             for tensor, before in zip(written, earlier, strict=True):
                 if self._memory.restart(tensor).stats[:3] != before.stats[:3]:
-                    site = read_stack(caller).site
+                    site = read_stack(caller, self.locator.outer).site
                     record = self.trace.record(
                         "other", [], [], [tensor], name=spec.name, phase="update", site=site
                     )

@@ -22,12 +22,11 @@ from nanguard.backends.torch._protect.saving import save_weights
 from nanguard.backends.torch._protect.side_state import statistics
 from nanguard.backends.torch._protect.side_state.review import Review, Surroundings
 from nanguard.backends.torch._protect.side_state.variables import visible_variables
-from nanguard.backends.torch._thread import thread
 from nanguard.core import rules
 from nanguard.core.measurements import Fault, Measurements, WeightBaseline
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.interfaces import Gate, SavedWeights
-from nanguard.guard.supervisor import Report, Supervisor
+from nanguard.guard.supervisor import Supervisor
 
 Gradients = list[torch.Tensor | None]  # one for each weight
 
@@ -117,15 +116,12 @@ class PassGate(Gate):
             return
         trained.explainer.parameters = trained.parameters()
         try:
-            update = explain.BadUpdate([thread.call], thread.call, None, False, (), None)
+            update = explain.BadUpdate((), None, (), None)
             source = trained.explainer.after_incident(pending, update)
             source.review = Review(pending.step, trained.surroundings)
             if not explainable:
                 pending.policy = dataclasses.replace(pending.policy, replay=False)
-            if (call := explain.watched_call()) is not None:
-                call.held.append(Report(trained.supervisor, pending, source))
-            else:
-                trained.supervisor.report(pending, source)
+            trained.supervisor.report(pending, source)
         finally:
             trained.explainer.parameters = Parameters(())
 

@@ -1,0 +1,1 @@
+"""The flight recorder: it logs the calls that a step makes outside modules, and plays them."""

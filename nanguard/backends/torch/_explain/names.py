@@ -1,0 +1,53 @@
+"""What the script calls a tensor: a variable of its own, or a place in the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nanguard.core.sites import is_user_file
+
+_MOST_ITEMS = 64
+
+
+def variables(frames: Iterable[FrameType]) -> dict[int, str]:
+    """The tensors that these frames of the user's can name, by id. Give the innermost first."""
+    own = [each for each in frames if is_user_file(each.f_code.co_filename)]
+    tables = [each.f_locals for each in own] + [each.f_globals for each in own]
+    named = [
+        pair for table in {id(it): it for it in tables}.values() for pair in list(table.items())
+    ]
+    found: dict[int, str] = {}
+    for _ in range(3):  # A plain variable is a better name than an item of a container.
+        for name, value in named:
+            if issubclass(type(value), torch.Tensor) and not name.startswith(("_", ".")):
+                found.setdefault(id(value), name)
+        named = [pair for name, value in named for pair in _parts(name, value)]
+    return found
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def at_path(name: str, path: Iterable[Any]) -> str:
+    return name + "".join(f"[{key!r}]" for key in path if key != "data")  # a `UserDict`'s
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
+        return [
+            (f"{name}[{key!r}]", it) for key, it in dict.items(value) if type(key) in (str, int)
+        ]
+    if kind in (list, tuple) and len(value) <= _MOST_ITEMS:
+        return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
+    if kind.__new__ is object.__new__ and kind.__dictoffset__ and not name.startswith("_"):
+        attributes = list(object.__getattribute__(value, "__dict__").items())
+        return [(f"{name}.{key}", it) for key, it in attributes if not str(key).startswith("_")]
+    return []

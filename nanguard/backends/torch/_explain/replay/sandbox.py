@@ -1,0 +1,152 @@
+"""Puts back what a replay changes in models and optimizers, beside the contents of tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nanguard.backends.torch import _internals
+from nanguard.backends.torch._explain.replay.screen import Screen
+from nanguard.backends.torch._internals import tracing as internals
+from nanguard.backends.torch._internals.flight import hooks_of
+from nanguard.backends.torch._moments import REPLAY
+from nanguard.backends.torch._protect.parameters import (
+    Parameters,
+    holds_data,
+    holds_floats,
+    unwrapped,
+)
+from nanguard.backends.torch._protect.snapshot import Snapshot
+from nanguard.core.scan import measure
+from nanguard.guard.replay.effects import StepEffects
+from nanguard.guard.step import replaying
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+class ReplaySandbox:
+    def __init__(self, screen: Screen) -> None:
+        self.saw_update = False  # of an optimizer that no guard protects
+        self._screen = screen
+        self._undo = contextlib.ExitStack()
+        self._seen: set[int] = set()
+        self._modules: list[nn.Module] = []
+        self._sound_buffers: list[tuple[nn.Module, str]] = []
+
+    @contextlib.contextmanager
+    def preserved(self, modules: Sequence[nn.Module], functions: Sequence[Any]) -> Iterator[None]:
+        """`functions` are the script's own, and may call other modules and optimizers."""
+        with self._undo as undo:
+            undo.callback(self._screen.undo)
+            for module in modules:
+                self._meet(module)
+            hooks = [hook for module in self._modules for hook in hooks_of(module)]
+            undo.enter_context(StepEffects(len, [*functions, *self._modules, *hooks]).preserved())
+            if functions:
+                key = f"replay.{threading.get_ident()}"
+                undo.enter_context(REPLAY.applied())
+                undo.callback(register_optimizer_step_pre_hook(self._meet_optimizer).remove)
+                undo.callback(_internals.set_forward_hook, key, None)
+                _internals.allow_forward_hook()
+                _internals.set_forward_hook(key, self._before_forward)
+            try:
+                yield
+            except BaseException:
+                self._reset_sharding()
+                raise
+
+    def buffers(self) -> Iterator[torch.Tensor]:
+        """Those that were finite when the replay began."""
+        for module, key in self._sound_buffers:
+            if (tensor := _internals.own_buffers(module).get(key)) is not None:
+                yield tensor
+
+    def hold(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Sets their gradients aside."""
+        for tensor in tensors:
+            if id(tensor) in self._seen or not holds_data(tensor):
+                continue
+            self._seen.add(id(tensor))
+            if tensor.is_leaf and not tensor.is_inference():
+                flag, gradient = tensor.requires_grad, tensor.grad
+                self._undo.callback(_put_back, tensor, tensor.data, flag, gradient)
+                tensor.grad = None
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if not _internals.versions.is_compiling() and replaying():
+            self._meet(module)
+
+    def _meet(self, root: nn.Module) -> None:
+        if id(root) in self._seen:
+            return
+        with _internals.unrecorded():
+            # A wrapper's attributes are its own affair: DDP's follow the state of its reducer.
+            for module in root.modules():
+                if id(module) not in self._seen and unwrapped(module) is module:
+                    self._keep(module)
+
+    def _keep(self, module: nn.Module) -> None:
+        self._seen.add(id(module))
+        self._modules.append(module)
+        attributes = vars(module)
+        self._undo.callback(_refill, attributes, dict(attributes))
+        for name, value in attributes.items():
+            inner = value.values() if isinstance(value, dict) else ()
+            for each in () if name in _MODULES_OWN else (value, *inner):
+                if isinstance(each, list | dict | deque):
+                    self._undo.callback(_refill, each, copy.copy(each))
+        if isinstance(module, torch.jit.ScriptModule):
+            buffers = dict(module.named_buffers(recurse=False))
+        else:
+            buffers = dict(_internals.own_buffers(module))
+            self._undo.callback(_refill, _internals.own_buffers(module), buffers)
+        self.hold(module.parameters(recurse=False))
+        for key, tensor in buffers.items():
+            if tensor is not None and holds_data(tensor):
+                self.hold([tensor])
+                self._screen.protect(tensor)
+                if holds_floats(tensor) and measure(tensor).finite:
+                    self._sound_buffers.append((module, key))
+
+    def _meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if replaying():
+            self.saw_update = True
+            parameters = Parameters(())
+            parameters.follow(optimizer)
+            with _internals.unrecorded():
+                self._undo.callback(Snapshot(optimizer, parameters, "cpu").restore, optimizer)
+
+    def _reset_sharding(self) -> None:
+        """FSDP cannot go on from a pass that was cut short. Only its root takes the call."""
+        for module in self._modules:
+            if hasattr(type(module), "reset_iter_state"):
+                with contextlib.suppress(RuntimeError):
+                    module.reset_iter_state()
+
+
+def _put_back(tensor: torch.Tensor, data: torch.Tensor, tracked: bool, gradient: Any) -> None:
+    """A module may have assigned to `.data`. Sharding engines do so too, and keep their own."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.shape == data.shape
+    if is_plain and internals.storage_id(tensor) != internals.storage_id(data):
+        tensor.data = data
+    tensor.requires_grad_(tracked)
+    tensor.grad = gradient
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if list(map(id, _items(container))) == list(map(id, _items(contents))):
+        return  # Some containers are read-only, and other threads may be reading this one.
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else container

@@ -1,0 +1,189 @@
+"""From rows of a batch to samples of the data set, and on to a line of the data set's own code."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, default_collate
+
+from nanguard.backends.torch._explain.flight.loaders import Fetched
+from nanguard.backends.torch._explain.recorder import TorchRecorder
+from nanguard.backends.torch._explain.replay.traced import Input
+from nanguard.backends.torch._thread import thread
+from nanguard.core.incident import Diagnosis
+from nanguard.core.measurements import Role
+from nanguard.core.scan import scan
+from nanguard.core.tree import arrays
+from nanguard.diagnosis.diagnose import diagnose
+from nanguard.diagnosis.limits import Abandoned, current_limit
+from nanguard.diagnosis.trace import Record, Trace, Value
+from nanguard.guard.replay.effects import StepEffects
+from nanguard.guard.replay.explain import explain_in
+from nanguard.guard.replay.sandbox import RandomState, replay_sandbox
+
+_MOST_LISTED = 64
+_REORDERING = frozenset({"index", "index_select", "flip", "roll"})
+
+
+def with_samples(
+    diagnosis: Diagnosis, trace: Trace, inputs: Sequence[Input], culprit: Input | None
+) -> Diagnosis:
+    """`culprit` is the input that held the NaN, if one did."""
+    tagged = [each for each in ([culprit] if culprit else inputs) if each.tag is not None]
+    batches = {each.tag.fetched for each in tagged if each.tag}
+    if len(batches) != 1 or diagnosis.cause in ("bad-parameter", "divergence", "optimizer"):
+        return diagnosis
+    (fetched,) = batches
+    dataset, indices = fetched.dataset(), _integers(fetched.indices)
+    if dataset is None or not indices:
+        return diagnosis
+    found = None
+    with contextlib.suppress(Abandoned, Exception):  # The data set's own code may do anything.
+        if culprit is not None:
+            found = _bad_samples(fetched, indices, culprit.value)
+            diagnosis = _blame_data_set(diagnosis, dataset, found[0]) if found else diagnosis
+        else:
+            values = [each.value for each in tagged if each.value is not None]
+            found = _samples_of_rows(diagnosis, fetched, indices, trace, values)
+    if found:
+        samples = sorted({_in_whole(dataset, each) for each in found})
+        return replace(diagnosis, samples=samples)
+    whole = [_in_whole(dataset, each) for each in indices]
+    more = f" and {len(whole) - _MOST_LISTED} more" if len(whole) > _MOST_LISTED else ""
+    listed = f"the batch held samples {', '.join(map(str, whole[:_MOST_LISTED]))}{more}"
+    return replace(diagnosis, detail="; ".join(filter(None, (diagnosis.detail, listed))))
+
+
+def _integers(indices: Any) -> list[int] | None:
+    with contextlib.suppress(TypeError):
+        return [operator.index(indices)]
+    with contextlib.suppress(TypeError):
+        return [operator.index(each) for each in indices]
+    return None
+
+
+def _in_whole(dataset: Any, index: int) -> int:
+    """The index in the data set that `random_split` and its like have cut this one from."""
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return index
+
+
+def _bad_samples(fetched: Fetched, indices: list[int], value: Value | None) -> list[int]:
+    if len(indices) == 1:
+        return indices
+    if value is not None and value.shape[:1] == (len(indices),) and _keeps_order(fetched, indices):
+        rows = value.kinds().reshape(len(indices), -1).any(axis=1)
+        return [indices[row] for row in np.flatnonzero(rows)]
+    dataset = fetched.dataset()
+    with _unnoticed(dataset):
+        return [each for each in indices if not _is_finite(_fetch(dataset, each))]
+
+
+def _samples_of_rows(
+    diagnosis: Diagnosis, fetched: Fetched, indices: list[int], trace: Trace, values: list[Value]
+) -> list[int] | None:
+    size = len(indices)
+    if size == 1:
+        return indices
+    if not diagnosis.rows or diagnosis.batch_size != size:
+        return None
+    if not any(each.shape[:1] == (size,) for each in values) or _reorders(trace, values, size):
+        return None
+    return [indices[row] for row in diagnosis.rows] if _keeps_order(fetched, indices) else None
+
+
+def _reorders(trace: Trace, values: list[Value], size: int) -> bool:
+    """Whether the step shuffles or sorts the batch's rows, as mixup and packing do."""
+    from_batch = set(values)
+    for record in trace.records:
+        if record.phase == "forward" and not from_batch.isdisjoint(record.inputs):
+            from_batch.update(record.outputs)
+            reorders = record.name in _REORDERING and record.inputs[0] in from_batch
+            if reorders and _moves_rows(record, size):
+                return True
+    return False
+
+
+def _moves_rows(record: Record, size: int) -> bool:
+    source, result = record.inputs[0], record.outputs[0]
+    if source.shape[:1] != (size,) or result.shape != source.shape:
+        return False
+    if record.remap is None or source.dtype is None:
+        return True
+    rows = np.zeros(source.shape) + np.arange(size).reshape(-1, *[1] * (len(source.shape) - 1))
+    return not np.array_equal(record.remap([rows, *[None] * (len(record.inputs) - 1)])[0], rows)
+
+
+def _keeps_order(fetched: Fetched, indices: list[int]) -> bool:
+    """A collating function may sort its samples. Given them backwards, it must do the same."""
+    if fetched.collate is None or fetched.collate is default_collate:
+        return True
+    dataset, size = fetched.dataset(), len(indices)
+    with _unnoticed(dataset):
+        samples = [_fetch(dataset, each) for each in indices]
+        batches = fetched.collate(list(samples)), fetched.collate(samples[::-1])
+    first, second = (thread.flight.log.arrays_in(each) for each in batches)
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a.shape[:1] == (size,)]
+    telling = [(a.nan_to_num(), b.nan_to_num()) for a, b in pairs]
+    telling = [(a, b) for a, b in telling if not torch.equal(a, a.flip(0))]
+    return any(torch.equal(a, b.flip(0)) for a, b in telling)
+
+
+def _blame_data_set(diagnosis: Diagnosis, dataset: Any, index: int) -> Diagnosis:
+    """Fetches the sample again, traced, in case the data set's code made the NaN."""
+    events: list[str] = []
+    with _unnoticed(dataset), TorchRecorder() as recorder:
+        with np.errstate(all="call", under="ignore", call=lambda kind, _: events.append(kind)):
+            sample = _fetch(dataset, index)
+        recorder.target(Role.LOSS, sample)
+    trace = recorder.result()
+    found = _if_born(trace and diagnose(trace))
+    if found is None and events:
+        with _unnoticed(dataset):
+            found = _if_born(explain_in("numpy", _as_numpy(dataset.__getitem__), (index,), {}))
+    if found is None:
+        return diagnosis
+    detail = f"{found.detail}, while the data set prepared the sample"
+    rows = {"rows": diagnosis.rows, "batch_size": diagnosis.batch_size}
+    return replace(found, phase="input", detail=detail, **rows)  # type: ignore[arg-type]
+
+
+def _if_born(found: Diagnosis | None) -> Diagnosis | None:
+    known = found and found.file and found.cause not in ("bad-input", "bad-parameter", "unknown")
+    return found if found and known else None
+
+
+def _as_numpy(fetch: Callable[[int], Any]) -> Callable[[int], Any]:
+    def fetch_arrays(index: int) -> list[Any]:
+        found = (each for _, each in arrays([fetch(index)], strict=False))
+        return [each.numpy(force=True) if torch.is_tensor(each) else each for each in found]
+
+    return fetch_arrays
+
+
+def _fetch(dataset: Any, index: int) -> Any:
+    current_limit().check()
+    return dataset[index]
+
+
+def _is_finite(sample: Any) -> bool:
+    found = [each for _, each in arrays([sample], strict=False)]
+    return scan([*found, *thread.flight.log.arrays_in(sample)]).finite
+
+
+@contextlib.contextmanager
+def _unnoticed(dataset: Any) -> Iterator[None]:
+    """The data set's variables and all random state are as they were afterwards."""
+    state = torch.get_rng_state()
+    try:
+        with replay_sandbox(RandomState([], StepEffects(dataset.__getitem__))):
+            yield
+    finally:
+        torch.set_rng_state(state)

@@ -1,0 +1,72 @@
+"""Bounds what the flight recorder costs: it rests while a script makes many tiny calls."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+# A unit of credit is about 1.5 microseconds of the recorder's own work.
+_MOST = 40_000
+_PER_SECOND = 20_000  # 3% of the time
+_PER_UPDATE = 1_000  # so that a step of up to 300 calls is always logged
+_TO_WAKE = _MOST // 4
+_LEAST = 64
+
+
+class Pace:
+    """The recorder takes its work off `credit`, and asks `may_go_on` when that is below 0."""
+
+    def __init__(self) -> None:
+        self.credit = _MOST
+        self._since = time.perf_counter()
+        self._ran_out = self._ran_out_before = False  # since the last update, and the one before
+
+    def may_go_on(self) -> bool:
+        if self._earn() >= _LEAST:
+            return True
+        self._ran_out = True
+        return False
+
+    def has_rested(self) -> bool:
+        return self._earn() >= _TO_WAKE
+
+    def grant(self) -> None:
+        """For a first step after a long evaluation, which has used up the credit."""
+        self.credit = max(self.credit, _PER_UPDATE)
+
+    def after_update(self, awake: bool) -> bool:
+        """Whether to log the next step. One costly stretch says nothing about the steps."""
+        again = self._ran_out and self._ran_out_before
+        go_on = awake or (self._ran_out and not again) or self.has_rested()
+        self._ran_out_before, self._ran_out = self._ran_out or not awake, False
+        if go_on and self.credit < _MOST:
+            self.credit += _PER_UPDATE
+        return go_on
+
+    def refill(self) -> None:
+        self.credit = _MOST
+
+    def _earn(self) -> int:
+        now = time.perf_counter()
+        if earned := int((now - self._since) * _PER_SECOND):
+            self.credit, self._since = min(_MOST, self.credit + earned), now
+        return self.credit
+
+
+def at_next_line(frame: FrameType, action: Callable[[], object]) -> None:
+    """Calls `action` once the frame goes on, for a hook that cannot remove itself while it runs.
+
+    It does nothing under a debugger or a coverage tool, whose trace function must stay.
+    """
+
+    def once(frame: FrameType, event: str, argument: Any) -> None:
+        sys.settrace(None)
+        frame.f_trace = None
+        action()
+
+    if sys.gettrace() is None:
+        frame.f_trace = once
+        sys.settrace(lambda *_: None)
