@@ -47,7 +47,7 @@ class Progress:
 
     def __init__(self, model: object, patient: bool) -> None:
         self.streak: int | None = None  # None before its first step
-        self._patient = patient
+        self.patient = patient
         self._model = _Model()
         _process.save_stalled = None  # The next trial of a sweep needs the memory.
         if model is not None and id(model) not in _process.models:
@@ -58,7 +58,7 @@ class Progress:
 
     def for_model(self, model: object) -> Progress:
         """For an optimizer that goes on to train another model."""
-        return Progress(model, self._patient)
+        return Progress(model, self.patient)
 
     def good_step(self) -> None:
         _process.last_good = monotonic()
@@ -76,7 +76,7 @@ class Progress:
             _process.fruitless += 1
         self.streak = _process.streak = self.streak + 1
         # Under a patience of the user's own, only a model that never learned counts as stalled.
-        if self.streak >= STREAK and (self._patient or self._model.status is None):
+        if self.streak >= STREAK and (self.patient or self._model.status is None):
             self._become("stalled")
 
     @property

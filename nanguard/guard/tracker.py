@@ -20,7 +20,7 @@ from nanguard.core.spikes import Level
 from nanguard.core.stats import ScanResult, Stats
 from nanguard.core.trend import BLOCK, LayerStats, Point, Trend
 from nanguard.guard.interfaces import Gate, Restorable, Savable, SavedWeights
-from nanguard.guard.progress import Progress
+from nanguard.guard.progress import STREAK, Progress
 from nanguard.guard.snapshots import Snapshots
 from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
@@ -231,7 +231,8 @@ class Tracker:
         if not self.may_roll_back() or self.policy.action == "warn":
             return pending
         if pending is None or pending.kind == "spike":
-            if not self._trend.is_runaway(self.policy.patience):
+            unset = self.progress is not None and self.progress.patient
+            if not self._trend.is_runaway(STREAK if unset else self.policy.patience):
                 return pending
             last = self._trend.points[-1]
             seen = Measurements(last.loss, ScanResult([""], [Stats(norm=last.norm)]))

@@ -17,6 +17,7 @@ from nanguard.backends.torch._protect.side_state.variables import visible_variab
 from nanguard.core.incident import Diagnosis
 from nanguard.diagnosis.trace import Trace
 
+_LARGEST = 1 << 24  # A larger tensor is a data set.
 _FROM_OUTSIDE = ("bad-input", "bad-parameter")
 
 
@@ -27,38 +28,41 @@ class _Print(NamedTuple):
     bad: int
 
 
-class _BadStep(NamedTuple):
+class _Start(NamedTuple):
+    """The first of the bad steps in a row."""
+
     step: int
+    variables: dict[str, tuple[_Print, bool]]  # as `_bad_variables` gives them, at its update
     sources: set[_Print]  # what was non-finite before it began
-    results: dict[str, _Print]  # the script's other non-finite variables, at its update
 
 
 class CarriedState:
     def __init__(self) -> None:
-        self._last: _BadStep | None = None
-        self._found: tuple[int, str, Diagnosis] | None = None  # step, variable
+        self._start = _Start(-2, {}, set())
+        self._last_step = -2
+        self._found: tuple[str, Diagnosis] | None = None  # with the variable's name
 
-    def still_known(self, step: int) -> Diagnosis | None:
-        """The diagnosis of the step before, if that variable is still not finite."""
-        found, self._found = self._found, None
-        if found is None or found[0] != step - 1 or found[1] not in _bad_variables(found[1]):
-            return None
-        self._found = step, *found[1:]
-        return found[2]
+    def on_bad_step(self, step: int) -> Diagnosis | None:
+        """Returns the diagnosis of the step before, if that variable is still not finite."""
+        follows, self._last_step = step == self._last_step + 1, step
+        if follows and self._found and _bad_variables(self._found[0]):
+            return self._found[1]
+        if not follows or self._found:
+            variables = _bad_variables()
+            # Until a trace knows better, all that autograd did not compute may be the batch.
+            sources = {seen for seen, computed in variables.values() if not computed}
+            self._start, self._found = _Start(step, variables, sources), None
+        return None
 
     def review(self, step: int, trace: Trace, diagnosis: Diagnosis) -> Diagnosis:
-        before, sources = self._last, _sources(trace)
-        now = _bad_variables()
-        results = {
-            n: seen for n, (seen, computed) in now.items() if computed or seen not in sources
-        }
-        self._last = _BadStep(step, sources, results)
-        if before is None or before.step != step - 1 or diagnosis.cause not in _FROM_OUTSIDE:
+        before, sources = self._start, _sources(trace)
+        if step == before.step:
+            self._start = before._replace(sources=sources)
+        if step == before.step or diagnosis.cause not in _FROM_OUTSIDE:
             return diagnosis
         # Where a batch would look the same, nothing is established.
-        carried = {
-            n: seen for n, seen in before.results.items() if seen in sources - before.sources
-        }
+        new = sources - before.sources
+        carried = {name: seen for name, (seen, _) in before.variables.items() if seen in new}
         if not carried or not sources <= set(carried.values()):
             return diagnosis
         name = next((each for each in carried if each in (diagnosis.source or "")), min(carried))
@@ -72,7 +76,7 @@ class CarriedState:
             fix=f"a skip cannot restore a variable: after each step, set {name} = "
             f"{name}.detach().nan_to_num(0, 0, 0)",
         )
-        self._found = step, name, diagnosis
+        self._found = name, diagnosis
         return diagnosis
 
 
@@ -89,7 +93,11 @@ def _bad_variables(only: str | None = None) -> dict[str, tuple[_Print, bool]]:
         for each in visible_variables()
         if type(each.value) is torch.Tensor and only in (None, each.name)
     }
-    tensors = {name: each for name, each in tensors.items() if holds_floats(each)}
+    tensors = {
+        name: each
+        for name, each in tensors.items()
+        if holds_floats(each) and each.numel() <= _LARGEST
+    }
     scan = scan_tensors(list(tensors), list(tensors.values()))
     return {
         name: (_Print(tensors[name].numel(), int(stats.nan)), tensors[name].grad_fn is not None)

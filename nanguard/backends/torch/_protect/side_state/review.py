@@ -69,7 +69,7 @@ class Review:
     def known(self) -> Diagnosis | None:
         found = None
         with self._surroundings.warn_on_error(_READING):
-            found = self._surroundings.carried.still_known(self._step)
+            found = self._surroundings.carried.on_bad_step(self._step)
         self.batch_is_clean = found is not None
         return found
 
