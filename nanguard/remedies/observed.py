@@ -90,7 +90,9 @@ class Observed:
             old, new = before.values[healthy], now.values[healthy]
             old, new = (scale(old), scale(new)) if scale else (old, new)
             if old.size:
-                allowed = rounding * (np.abs(old) + np.median(np.abs(old))) + 1e-6
+                # A wider type also removes the error that large terms left in a small sum.
+                typical = (np.median if self.dtype == after.dtype else np.max)(np.abs(old))
+                allowed = rounding * (np.abs(old) + typical) + 1e-6
                 if not (np.abs(new - old) <= allowed).all():
                     return None
             count += old.size

@@ -22,6 +22,8 @@ def in_float32(fault: Fault, op: Op) -> Iterator[Remedy]:
             break
         whole = outer.node
     changes = [(x, fault.write("float32", x=x)) for x in _half_operands(fault, whole)]
+    if not changes:
+        return
     yield Remedy("float32", changes, [whole])
     start, end = fault.source.span(whole)
     text = fault.source.text[start:end]
