@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from nanguard.backends.jax import Guard, _internals
+from nanguard.backends.jax import Guard, _internals, _versions
 from nanguard.patching.patches import Moment, Patch, table
 
 
 def test_every_call_that_is_taken_over_comes_back_and_no_other():
     asked, answer = [], jnp.array([7.0])
 
-    def runner_for(parameters):
+    def runner_for(parameters, *call):
         asked.append(parameters["name"])
         return (lambda x: [answer]) if parameters["name"] == "taken" else None
 
@@ -32,7 +32,9 @@ def test_every_call_that_is_taken_over_comes_back_and_no_other():
         "jax.stages:Lowered.compile": partial(_internals.on_compile, runner_for),
     }
     moment = Moment("this test runs")
-    table(*(Patch(target, hook, moment, "", print) for target, hook in hooks.items()))
+    table(
+        *(Patch(target, hook, moment, "", print, optional=True) for target, hook in hooks.items())
+    )
     taken, left = jax.jit(taken), jax.jit(left)
     with moment.applied():
         for call in (taken, taken, jax.vmap(taken), taken.lower(answer).compile()):
@@ -44,20 +46,20 @@ def test_every_call_that_is_taken_over_comes_back_and_no_other():
 
 
 def test_grad_looks_vjp_up_on_each_call():
-    def differentiate_cos(vjp, fun, x, **options):
-        return vjp(jnp.cos, x, **options)
+    def one_further(vjp, fun, x, **options):
+        return vjp(fun, x + 1, **options)
 
-    made_before, moment = jax.grad(jnp.sin), Moment("this test runs")
-    table(Patch("jax._src.api:vjp", differentiate_cos, moment, "", print))
+    made_before, moment = jax.grad(jnp.square), Moment("this test runs")
+    table(Patch(f"jax._src.api:{_versions.VJP}", one_further, moment, "", print))
     with moment.applied():
-        assert made_before(0.0) == 0
+        assert made_before(0.0) == 2
 
 
 def test_a_donated_array_can_be_revived():
     array = jnp.zeros(2)
     jax.jit(lambda x: x + 1, donate_argnums=0)(array)
     assert array.is_deleted()
-    _internals.revive(array, jnp.ones(2))
+    _versions.revive(array, jnp.ones(2))
     assert array.tolist() == [1, 1]
 
 
@@ -66,7 +68,7 @@ def test_a_scan_tells_its_constants_from_its_carry():
         return jax.lax.scan(lambda c, x: ((c[1] * factor, c[0] + x), None), (0.0, 1.0), xs)
 
     eqn = jax.make_jaxpr(loop)(2.0, np.ones(3)).eqns[-1]
-    assert _internals.scan_sizes(eqn.params) == (1, 2)
+    assert _versions.scan_sizes(eqn.params) == (1, 2)
 
 
 def test_equations_know_their_line_and_their_transformations():
@@ -88,7 +90,7 @@ def test_the_interceptor_sees_into_shard_map():
     seen = []
 
     def body(x):
-        assert _internals.varying_axes(jax.typeof(x)) == {"i"}
+        assert _versions.varying_axes(jax.typeof(x)) == {"i"}
         return x
 
     def run(primitive, args, params):
@@ -98,7 +100,8 @@ def test_the_interceptor_sees_into_shard_map():
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("i",))
     with _internals.Interceptor(run).active():
         result = jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=P("i"))(np.ones(2))
-    assert (result.tolist(), seen[-1]) == ([1, 1], "jit")
+    assert result.tolist() == [1, 1]
+    assert seen[-1] in _versions.CALLS
 
 
 def test_a_guard_leaves_other_jaxprs_alone():

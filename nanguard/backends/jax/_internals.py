@@ -19,8 +19,9 @@ with eval_context():
     _TOP_LEVEL = get_opaque_trace_state(None)
 _WITHOUT_EXECUTABLE = _versions.without_executable()
 
-Runner = Callable[..., list[Any]]
-RunnerFor = Callable[[dict[str, Any]], Runner | None]  # takes the parameters of a `jit` equation
+Runner = Callable[..., Any]  # gives a call's flat results, or None to leave it to JAX
+# Takes the parameters of a `jit` equation, its flat arguments, and then the call, where that is known.
+RunnerFor = Callable[..., Runner | None]
 
 PROBE_NAME = "nanguard_probe"
 
@@ -52,16 +53,19 @@ def on_jit_equation(runner_for: RunnerFor, run: Any, /, *args: Any, **parameters
     JAX's C++ dispatch takes over after the first call unless it is denied the executable. So a
     function with a runner comes here every time, and the others lose no time.
     """
-    runner = runner_for(parameters)
-    return run(*args, **parameters) if runner is None else (runner(*args), *_WITHOUT_EXECUTABLE)
+    runner = runner_for(parameters, args)
+    flat = runner and runner(*args)
+    return run(*args, **parameters) if flat is None else (flat, *_WITHOUT_EXECUTABLE)
 
 
 def on_jit_call(runner_for: RunnerFor, run: Any, traced: Any, args: Any, /, *rest: Any) -> Any:
     """The hook for `pjit._run_python_pjit`, one level above `on_jit_equation`."""
-    runner = runner_for(traced.params) if at_top_level() else None
-    if runner is None:
+    runner = (
+        runner_for(traced.params, args, traced.in_tree, args, *rest) if at_top_level() else None
+    )
+    flat, tree = runner and runner(*args), traced.out_tree
+    if flat is None:
         return run(traced, args, *rest)
-    flat, tree = runner(*args), traced.out_tree
     return tree.unflatten(flat), flat, tree, args, traced.params["jaxpr"], None, None, []
 
 
@@ -78,12 +82,15 @@ def on_compile(
     parameters = getattr(lowered._lowering, "nanguard_parameters", None)
     if parameters is not None and (runner := runner_for(parameters)) is not None:
         del compiled._call  # fails if JAX has renamed it, which setting it would not
-        compiled._call = functools.partial(_call_flat, runner, lowered.out_tree)
+        compiled._call = functools.partial(_call_flat, runner, compiled._params, lowered.out_tree)
     return compiled
 
 
-def _call_flat(runner: Runner, out_tree: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return jax.tree.unflatten(out_tree, runner(*jax.tree.leaves((args, kwargs))))
+def _call_flat(runner: Runner, params: Any, out_tree: Any, /, *args: Any, **kwargs: Any) -> Any:
+    flat = runner(*jax.tree.leaves((args, kwargs)))
+    if flat is None:
+        return jax.stages.Compiled.call(params, *args, **kwargs)[0]
+    return jax.tree.unflatten(out_tree, flat)
 
 
 class MappedFunction(NamedTuple):

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nanguard.backends.jax._leaves import Shapes
@@ -29,20 +30,23 @@ class GradientCall(NamedTuple):
     weight: Any  # one of its arguments, which tells whether the weights have changed since
     program: Program | None
     again: Any  # the program's arguments, or else a function that repeats it, or None
+    record: Any = None  # of the program's call, on the device
 
 
-class UpdateCall(NamedTuple):
+@dataclass(slots=True)
+class UpdateCall:
     """What one call of a program did with one optimizer."""
 
     optimizer: ProtectedOptimizer
     program: Program
-    healthy: bool
+    healthy: bool | None = None  # until the call has been read
 
 
 class WatchedCall(StepCall):
     """One call of a function under `Guard.watch`."""
 
     updates: tuple[UpdateCall, ...] = ()
+    checked: tuple[int, ...] = ()  # the ids of results that a gate has checked as its loss
 
 
 class _Thread(threading.local):
@@ -50,6 +54,8 @@ class _Thread(threading.local):
     user_guarded = False  # the script's own guard will see the gradients now being taken
     transform_depth = 0  # how many optax transformations are running inside one another
     met_user_guard = False  # whether one of those inside the outermost is the script's own
+    in_own_call = False  # what is compiled now is nanguard's own, and is left as it is
+    updates_made = 0
     in_callback = False  # without hooks: a compiled step has called the host
     loss_scale: Any = None  # without hooks: that of the coming update
     held_stops: list[NonFiniteError] | None = None  # for a trainer that raises them itself
@@ -73,6 +79,15 @@ def user_guarded() -> Iterator[None]:
         thread.user_guarded = before
 
 
+@contextlib.contextmanager
+def own_calls() -> Iterator[None]:
+    before, thread.in_own_call = thread.in_own_call, True
+    try:
+        yield
+    finally:
+        thread.in_own_call = before
+
+
 def remember(call: GradientCall) -> None:
     """Several calls in a row on the same weights are an accumulation. Older ones are dropped."""
     if thread.gradient_calls and thread.gradient_calls[-1].weight is not call.weight:
@@ -89,7 +104,8 @@ def place_among_last_results(value: Any) -> int | None:
 def report(reports: Sequence[Report]) -> None:
     """Reports incidents and raises their stop, unless a trainer has asked to have it held."""
     try:
-        report_all(reports)
+        with own_calls():
+            report_all(reports)
     except NonFiniteError as error:
         if thread.held_stops is None:
             raise

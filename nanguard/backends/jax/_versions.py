@@ -86,9 +86,9 @@ def vary(value: Any, axes: Any) -> Any:
     return jax.lax.pvary(value, missing) if missing else value
 
 
-def is_split_by_type(array: Any) -> bool:
-    """Whether the array's type says that it is sharded."""
-    return any(getattr(getattr(typeof(array), "sharding", None), "spec", ()))
+def is_split_by_type(aval: Any) -> bool:
+    """Whether an array's type says that it is sharded."""
+    return any(getattr(getattr(aval, "sharding", None), "spec", ()))
 
 
 def is_distributed() -> bool:
@@ -148,6 +148,15 @@ class _BorrowedContext:
 
 
 make_user_context = getattr(jax, "make_user_context", _BorrowedContext)
+
+
+outside_any_trace = core.eval_context
+
+
+def transfers_allowed() -> contextlib.AbstractContextManager[object]:
+    """Lets the guard's few numbers pass where the script has forbidden implicit transfers."""
+    guarded = config.transfer_guard_host_to_device.value, config.transfer_guard_device_to_host.value
+    return jax.transfer_guard("allow") if any(guarded) else contextlib.nullcontext()
 
 
 def revive(donated: Any, value: Any) -> None:

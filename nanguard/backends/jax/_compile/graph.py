@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,9 @@ import jax
 from jax.extend import core, source_info_util
 
 from nanguard.backends.jax import _internals, _versions
-from nanguard.backends.jax._compile.markers import marker
+from nanguard.backends.jax._compile.markers import CHECK, LEAVE, OPTIMIZER, marker
 
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 _UNSET: Any = object()
 
 
@@ -136,7 +137,7 @@ def _splice(jaxpr: Any, ins: list[Slot], callers: tuple[Any, ...], nodes: list[N
 def _pins_shardings(eqn: Any) -> bool:
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     pinned = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
-    return pinned and not markers_in(bodies_of(eqn)[0])
+    return pinned and not is_marked(eqn)
 
 
 def bodies_of(eqn: Any) -> list[Any]:
@@ -162,18 +163,63 @@ def markers_in(jaxpr: Any) -> frozenset[str]:
     return _found[bare]
 
 
+def is_marked(eqn: Any) -> bool:
+    return bool(markers_of(eqn) - {CHECK})
+
+
 def markers_of(eqn: Any) -> frozenset[str]:
     if eqn.primitive is marker:
-        return frozenset([eqn.params["kind"]])
+        kind = eqn.params["kind"]
+        real = kind == LEAVE and not eqn.params["tag"].tentative
+        return frozenset([kind, OPTIMIZER] if real else [kind])
+    if eqn.primitive.name == "cond" and any(map(_calls_back, bodies_of(eqn))):
+        return frozenset([CHECK]).union(*map(markers_in, bodies_of(eqn)))
     return frozenset().union(*map(markers_in, bodies_of(eqn)))
 
 
-def ancestors(slots: Iterable[Slot]) -> set[Slot]:
-    """These slots, and all that they are computed from."""
+def _calls_back(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name in CALLBACKS or any(map(_calls_back, bodies_of(eqn)))
+        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns
+    )
+
+
+def is_output(eqn: Any) -> bool:
+    """Whether the equation only prints or logs, which a replay must not do again."""
+    return not eqn.outvars and eqn.primitive.name in (*CALLBACKS, "debug_print")
+
+
+def writes(eqn: Any) -> bool:
+    """Whether a replay would repeat an effect on the world, or on a `jax.Ref`."""
+    if eqn.primitive.name in ("io_callback", "swap", "addupdate"):
+        return not is_output(eqn)
+    return any(
+        writes(each) for body in bodies_of(eqn) for each in getattr(body, "jaxpr", body).eqns
+    )
+
+
+def silenced(value: Any) -> Any:
+    """A jaxpr, or an equation's parameter, without the outputs in it."""
+    if type(value) in (tuple, list):
+        return type(value)(map(silenced, value))
+    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr) or not value.effects:
+        return value
+    if (bare := getattr(value, "jaxpr", value)) is not value:
+        return core.ClosedJaxpr(silenced(bare), value.consts)
+    kept = [eqn for eqn in value.eqns if not is_output(eqn)]
+    return value.replace(eqns=[e.replace(params=silenced_params(e)) for e in kept])
+
+
+def silenced_params(eqn: Any) -> dict[str, Any]:
+    return {key: silenced(each) for key, each in eqn.params.items()} if eqn.effects else eqn.params
+
+
+def ancestors(slots: Iterable[Slot], stops: Collection[Slot] = ()) -> set[Slot]:
+    """These slots, and all that they are computed from, as far back as `stops`."""
     found, pending = set(), list(slots)
     while pending:
         slot = pending.pop()
         if slot not in found:
             found.add(slot)
-            pending += slot.maker.ins if slot.maker else ()
+            pending += slot.maker.ins if slot.maker and slot not in stops else ()
     return found

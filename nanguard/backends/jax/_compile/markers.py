@@ -21,6 +21,8 @@ LOSS, SCALE, PARAMETERS, GRADIENTS = "loss", "scale", "parameters", "gradients"
 # These stand before and after an optimizer's update, and return what it takes and gives.
 # After the gradients, ENTER may take what they were before `clip_by_global_norm`.
 ENTER, LEAVE = "enter", "leave"
+OPTIMIZER = "optimizer"  # `markers_of` gives this beside a LEAVE that is not tentative
+CHECK = "check"  # and this for a callback in a branch, which may raise, as `error_if` does
 # A function that holds one of these is compiled again.
 ACTIVE = frozenset({LOSS, ENTER, LEAVE})
 
@@ -75,7 +77,7 @@ def _differentiate(primals: Any, tangents: Any, *, kind: str, tag: Any, lanes: i
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, kind: str, tag: Any, lanes: int) -> Any:
-    batched = kind in (ENTER, LEAVE) and any(dim is not None for dim in dims)
+    batched = kind in (ENTER, LEAVE, LOSS) and any(dim is not None for dim in dims)
     if batched:
         front = functools.partial(batching.bdim_at_front, size=axis.size)
         operands = [front(each, dim) for each, dim in zip(operands, dims, strict=True)]

@@ -19,7 +19,7 @@ _GROUPS = {
     "erfc cbrt nextafter real imag conj complex igamma igammac polygamma zeta bessel_i0e "
     "bessel_i1e regularized_incomplete_beta eq ne lt le gt ge and or xor not is_finite",
     "reshape": "reshape squeeze copy stop_gradient device_put sharding_constraint reshard pvary "
-    "name stage",
+    "name stage nanguard_probe",
     "move": "broadcast_in_dim slice dynamic_slice dynamic_update_slice concatenate split pad rev "
     "tile stack unstack scatter scatter-add",
     "sum": "reduce_sum",

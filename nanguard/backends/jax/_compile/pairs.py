@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Graph, Node, Slot, ancestors, markers_of
@@ -19,6 +21,7 @@ _KEEP_PLACES = ELEMENTWISE | COPIES | DEVICE_SUMS | {"broadcast_in_dim"}
 WEIGHT = "weight"  # an optimizer's updates flow into it
 MOMENT = "moment"  # an optimizer's own state
 BUFFER = "buffer"  # running statistics and counters
+CLOCK = "clock"  # a count of steps, by which the script may pick its batches or name its saves
 METRIC = "metric"  # a scalar that each step replaces, and that may be NaN by design
 # Feeds the next step's loss, like an RNN's state or a clock that picks the data. Always putting
 # it back could repeat the bad batch for ever, so that is done only if it is spoiled.
@@ -59,6 +62,8 @@ def find_pairs(
     else:
         matches = [(old, new, True) for old, new in carries if _evolves(graph, old, new)]
     pairs = []
+    learned = [slot for slot in graph.outs if lineages.get(slot, Lineage()).role]
+    trained = functools.cache(lambda: ancestors(learned))
     for old, new, certain in matches:
         before, lineage = graph.ins[old], lineages.get(graph.outs[new], Lineage())
         direct = before in lineage.sources
@@ -68,12 +73,24 @@ def find_pairs(
         elif not is_inexact(before.aval):
             # Keys, and counters that seed them, go on: they may be what draws the next batch.
             if aside:
-                pairs.append(Pair(old, new, BUFFER))
+                is_clock = _counts_steps(before, graph.outs[new], trained)
+                pairs.append(Pair(old, new, CLOCK if is_clock else BUFFER))
         elif carries is not None:
             pairs.append(Pair(old, new, BUFFER if aside else CARRY))
         elif certain or (aside and (before.shape or knows_loss)):
             pairs.append(Pair(old, new, BUFFER if direct or before.shape else METRIC))
     return pairs
+
+
+def _counts_steps(old: Slot, new: Slot, trained: Callable[[], set[Slot]]) -> bool:
+    """Whether an integer goes up by one, and is not a hand-written optimizer's or a metric's."""
+    while new.maker is not None and new.maker.op in COPIES | {"convert_element_type"}:
+        new = new.maker.ins[0]
+    terms = new.maker.ins if new.maker is not None and new.maker.op == "add" else ()
+    if not any(each.constant and np.all(each.value == 1) for each in terms):
+        return False
+    name = "".join(re.findall(r"\w+", old.name)[-1:])
+    return name.endswith("step") or not (re.search("count|total", name) or old in trained())
 
 
 def _evolves(graph: Graph, old: int, new: int) -> bool:
@@ -129,28 +146,43 @@ def _match(
     for slot, path in paths.items():
         by_last_key.setdefault(path[-1] if path else "", []).append(slot)
 
+    results = [_path(name) for name in result_names] or [[] for _ in graph.outs]
+    arguments = _siblings([re.findall(r"^\w*", each.name) + paths[each] for each in graph.ins])
+    returned = _siblings(results)
+
+    def same_field(old: Slot, new: int) -> bool:
+        """A batch and the metrics may share a key, but not all of them."""
+        return _shared(paths[old], results[new]) > 0 and arguments[places[old]] <= returned[new]
+
     options = []
-    for new, slot in enumerate(graph.outs):
-        path = _path(result_names[new]) if result_names else []
+    for new, (slot, path) in enumerate(zip(graph.outs, results, strict=True)):
         sources = lineages.get(slot, Lineage()).sources - {slot}
-        namesakes = (
-            [s for s in by_last_key.get(path[-1], ()) if _shared(paths[s], path)] if path else []
-        )
+        alike = by_last_key.get(path[-1], ()) if path and not sources else ()
+        namesakes = [each for each in alike if same_field(each, new)]
         ranked = sorted(
             (each for each in sources or namesakes if _interchangeable(each, slot)),
             key=lambda each: (-_shared(paths[each], path), each is not slot, places[each]),
         )
         if ranked and ranked[0] is not slot:
-            options.append((not sources, len(ranked), new, path, ranked))
+            options.append((not sources, len(ranked), new, ranked))
 
     # An average of the weights comes from itself and from them; they come from themselves alone.
     matches, taken = [], set()
-    for *_, new, path, ranked in sorted(options, key=lambda option: option[:3]):
+    for *_, new, ranked in sorted(options, key=lambda option: option[:3]):
         old = next((each for each in ranked if each not in taken), None)
         if old is not None:
             taken.add(old)
-            matches.append((places[old], new, _shared(paths[old], path) > 0))
+            matches.append((places[old], new, same_field(old, new)))
     return sorted(matches)
+
+
+def _siblings(paths: list[list[str]]) -> list[set[str]]:
+    """For each leaf, the keys of the container that holds it."""
+    keys: dict[tuple[str, ...], set[str]] = {}
+    for path in paths:
+        for depth, key in enumerate(path):
+            keys.setdefault(tuple(path[:depth]), set()).add(key)
+    return [keys.get(tuple(path[:-1]), set()) for path in paths]
 
 
 def _interchangeable(one: Slot, other: Slot) -> bool:

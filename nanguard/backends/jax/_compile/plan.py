@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nanguard.backends.jax import _versions
-from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile import markers, tentative
 from nanguard.backends.jax._compile.graph import (
     Graph,
     Node,
@@ -17,17 +16,18 @@ from nanguard.backends.jax._compile.graph import (
     ancestors,
     bodies_of,
     inline,
+    is_marked,
+    markers_in,
     markers_of,
 )
-from nanguard.backends.jax._compile.operations import DEVICE_SUMS, ELEMENTWISE
+from nanguard.backends.jax._compile.operations import COPIES, DEVICE_SUMS, ELEMENTWISE
 from nanguard.backends.jax._compile.pairs import BUFFER, Pair, dotted, find_pairs
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect.update import Operands, UpdateTag
 
 CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 _RESCALING = frozenset({"mul", "div", "min", "max", "clamp", "convert_element_type"})
-# Below this many elements, checking a whole update costs next to nothing.
-LARGE = 1 << 14
+_KEEP_FINITE = COPIES | DEVICE_SUMS | {"broadcast_in_dim", "convert_element_type", "div"}
 
 
 @dataclass(eq=False)
@@ -42,10 +42,13 @@ class UpdatePlan:
     results: list[Slot]  # what the gate defines: the updates, then the state
     buffers: list[tuple[str, Slot, Slot]] = field(default_factory=list)  # name, old, new
     data: list[Slot] = field(default_factory=list)  # the arguments that are no state
+    losses: list[Slot] = field(default_factory=list)  # those shown since the update before
+    cleaned: list[Slot] = field(default_factory=list)  # gradients whose NaN the script replaces
     # The heavy part of the update, and what applies it. They run after the decision, so that XLA
     # can fuse them into one pass as it does without a guard.
     deferred: list[Node] = field(default_factory=list)
     tail: list[Node] = field(default_factory=list)
+    used: list[Slot] = field(default_factory=list)  # of the results and the tail's, by the rest
 
     @property
     def lanes(self) -> int:
@@ -60,6 +63,7 @@ class JaxprPlan:
     bodies: dict[Node, list[JaxprPlan]]
     pairs: list[Pair]
     gates: dict[Node, UpdatePlan]
+    returned: list[tentative.Returned]
 
     def walk(self) -> Iterator[JaxprPlan]:
         yield self
@@ -75,56 +79,87 @@ class JaxprPlan:
 
 
 def plan_step(jaxpr: Any) -> JaxprPlan:
+    return _plan(inline(jaxpr), result_names(jaxpr), None, markers.OPTIMIZER in markers_in(jaxpr))
+
+
+def result_names(jaxpr: Any) -> list[str]:
     names = jaxpr.jaxpr.debug_info.safe_result_paths(len(jaxpr.jaxpr.outvars))
-    return _plan(inline(jaxpr), [name or "" for name in names], None)
+    return [name or "" for name in names]
 
 
-def _plan(graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | None) -> JaxprPlan:
+def checked_losses(plan: JaxprPlan) -> set[int]:
+    """The results that are finite if the losses that the gates see are."""
+    pending = [node.ins[0] for node in plan.graph.nodes if node.kind == markers.LOSS]
+    known = set(pending)
+    while pending:  # the terms of a loss
+        node = pending.pop().maker
+        if node is not None and node.op in ("add", "sub", "mul", "convert_element_type"):
+            pending += [each for each in node.ins if each not in known]
+            known.update(node.ins)
+    for node in plan.graph.nodes:
+        if node.op == "shard_map" and node in plan.bodies:
+            known.update(node.outs[at] for at in checked_losses(plan.bodies[node][0]))
+        elif node.op in _KEEP_FINITE and all(s in known or s.constant for s in node.ins):
+            known.update(node.outs)
+    return {at for at, slot in enumerate(plan.graph.outs) if slot in known}
+
+
+def _plan(
+    graph: Graph, names: Sequence[str], carries: list[tuple[int, int]] | None, beside: bool
+) -> JaxprPlan:
+    """`beside` says whether the whole step has an optimizer's update."""
     bodies = {
-        node: _plan_bodies(node)
+        node: _plan_bodies(node, beside)
         for node in graph.nodes
-        if node.op in CONTROL_FLOW and markers_of(node.eqn)
+        if node.op in CONTROL_FLOW and is_marked(node.eqn)
     }
     inner = {node: _outer_pairs(node, plans) for node, plans in bodies.items()}
+    returned = tentative.returned_gradients(graph)
+    tentative.drop_unapplied(graph, lambda: find_pairs(graph, inner, names, carries), beside)
     pairs = find_pairs(graph, inner, names, carries)
-    leaves = [node for node in graph.nodes if node.kind == markers.LEAVE]
-    gates = {node: _gate(node) for node in leaves}
-    for node, gate in list(gates.items()):
+    gates = {node: _gate(node) for node in graph.nodes if node.kind == markers.LEAVE}
+    for node, gate in gates.items():
         owned = [pair for pair in pairs if pair.owner is node]
-        # A sampler's leapfrog step also adds gradients to its state, but not where it took them.
-        descends = any(graph.ins[pair.old] in gate.given.params for pair in owned)
-        if gate.tag.tentative and not descends:
-            del gates[node]
-        elif gate.tag.hand_written and owned and set(node.outs).isdisjoint(graph.outs):
+        if gate.tag.hand_written and owned and set(node.outs).isdisjoint(graph.outs):
             _judge_after_applying(graph, gate, owned)
+    losses: list[Slot] = []
+    for node in graph.nodes:
+        if node in gates:
+            gates[node].losses, losses = losses, []
+        elif node.kind == markers.LOSS:
+            losses.append(node.ins[0])
     state = {graph.ins[pair.old] for pair in pairs}
     for gate in gates.values():
         _hoist(graph, gate)
         gate.data = [s for s in graph.ins if s not in state and is_inexact(s.aval)]
         gate.buffers = _buffers_before(graph, gate, pairs)
-        _defer(graph, gate)
+        node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
+        buffers = [slot for _, *both in gate.buffers for slot in both]
+        node.ins = [*node.ins, *gate.unclipped, *gate.local, *gate.losses, *gate.cleaned, *buffers]
+    taken: set[Node] = set()
+    for gate in gates.values():
+        _defer(graph, gate, taken)
         if gate.deferred:
             _find_tail(graph, gate)
-        node = gate.node  # takes all that it looks at, so that an interpreter keeps that for it
-        node.ins = [*node.ins, *gate.unclipped, *(s for _, *both in gate.buffers for s in both)]
-    return JaxprPlan(graph, bodies, pairs, gates)
+            taken.update(gate.tail)
+    return JaxprPlan(graph, bodies, pairs, gates, returned)
 
 
-def _plan_bodies(node: Node) -> list[JaxprPlan]:
+def _plan_bodies(node: Node, beside: bool) -> list[JaxprPlan]:
     graphs = [inline(body, (node.eqn, *node.callers)) for body in bodies_of(node.eqn)]
     for slot, source in zip(reversed(graphs[-1].ins), reversed(node.ins), strict=False):
         slot.name = slot.name or source.name
     if node.op == "scan":
         first, count = _versions.scan_sizes(node.params)
-        return [_plan(graphs[0], (), [(first + at, at) for at in range(count)])]
+        return [_plan(graphs[0], (), [(first + at, at) for at in range(count)], beside)]
     if node.op == "while":
         # Putting back what the test reads, such as a counter, could make the loop endless.
         tested = ancestors(graphs[0].outs)
         slots = graphs[0].ins[node.params["cond_nconsts"] :]
         first = node.params["body_nconsts"]
         carries = [(first + at, at) for at, slot in enumerate(slots) if slot not in tested]
-        return [_plan(graphs[1], (), carries)]
-    return [_plan(graph, (), None) for graph in graphs]
+        return [_plan(graphs[1], (), carries, beside)]
+    return [_plan(graph, (), None, beside) for graph in graphs]
 
 
 def _outer_pairs(node: Node, plans: list[JaxprPlan]) -> list[Pair]:
@@ -138,7 +173,20 @@ def _gate(node: Node) -> UpdatePlan:
     given = tag.split(node.ins)
     unclipped = [_upstream(slot, frozenset()) for slot in given.unclipped or given.gradients]
     local = [_upstream(slot, DEVICE_SUMS) for slot in unclipped]
-    return UpdatePlan(node, tag, given, unclipped, local, node.outs)
+    cleaned = [found for slot in unclipped if (found := _before_cleaning(slot)) is not None]
+    return UpdatePlan(node, tag, given, unclipped, local, node.outs, cleaned=cleaned)
+
+
+def _before_cleaning(slot: Slot) -> Slot | None:
+    """A gradient as it was before the script replaced its NaN, as `nan_to_num` does."""
+    while (node := slot.maker) is not None and node.op == "select_n" and not node.backward:
+        test, kept = node.ins[0].maker, [each for each in node.ins[1:] if not _is_fill(each)]
+        if test is None or len(kept) != 1:
+            break
+        slot = kept[0]
+        if test.op in ("ne", "is_finite") and set(test.ins) == {slot}:
+            return slot
+    return None
 
 
 def _upstream(slot: Slot, also: frozenset[str]) -> Slot:
@@ -207,7 +255,8 @@ def _buffers_before(
     return buffers
 
 
-def _defer(graph: Graph, gate: UpdatePlan) -> None:
+def _defer(graph: Graph, gate: UpdatePlan, taken: set[Node]) -> None:
+    """`taken` are the nodes that an earlier gate runs."""
     given, at = gate.given, graph.nodes.index(gate.node)
     results = [*given.updates, *given.new_state]
     floats = [each.aval for each in (*results, *given.params) if is_inexact(each.aval)]
@@ -216,29 +265,38 @@ def _defer(graph: Graph, gate: UpdatePlan) -> None:
     wanted, needed = set(results), set(graph.outs)
     needed.update(given.gradients, given.params, given.old_state, gate.unclipped, gate.local)
     needed.update(slot for node in graph.nodes[at + 1 :] for slot in node.ins)
-    needed.update(new for *_, new in gate.buffers)
+    needed.update(gate.losses, gate.cleaned, (new for *_, new in gate.buffers))
     for node in reversed(graph.nodes[:at]):
-        if _is_heavy(node) and node.outs[0] in wanted and node.outs[0] not in needed:
-            gate.deferred.insert(0, node)
+        if (
+            node not in taken
+            and _is_heavy(node)
+            and node.outs[0] in wanted
+            and node.outs[0] not in needed
+        ):
+            gate.deferred.append(node)
             wanted.update(node.ins)
         else:
             needed.update(node.ins)
+    gate.deferred.reverse()
 
 
 def _find_tail(graph: Graph, gate: UpdatePlan) -> None:
     at = graph.nodes.index(gate.node)
     reached = set(gate.results)
-    later: set[Slot] = set()
+    later, used = set[Slot](), set(graph.outs)
     for node in graph.nodes[at + 1 :]:
         if _is_heavy(node) and not reached.isdisjoint(node.ins) and later.isdisjoint(node.ins):
             gate.tail.append(node)
             reached.update(node.outs)
         else:
             later.update(node.outs)
+            used.update(node.ins)
+    defined = [*gate.results, *(node.outs[0] for node in gate.tail)]
+    gate.used = [slot for slot in defined if slot in used]
 
 
 def _is_heavy(node: Node) -> bool:
-    """Whether the node works element by element on large arrays of one shape, and on scalars."""
+    """Whether the node works element by element on arrays of one shape, and on scalars."""
     shape = node.outs[0].shape if len(node.outs) == 1 else ()
     plain = node.op in ELEMENTWISE and all(each.shape in ((), shape) for each in node.ins)
-    return math.prod(shape) >= LARGE and (plain or _is_fill(node.outs[0]))
+    return bool(shape) and (plain or _is_fill(node.outs[0]))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
+import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +15,33 @@ import numpy as np
 from jax.experimental.layout import Format
 
 from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.pairs import CARRY, WEIGHT
-from nanguard.backends.jax._compile.plan import JaxprPlan, plan_step
+from nanguard.backends.jax._compile.graph import markers_in
+from nanguard.backends.jax._compile.pairs import CARRY, WEIGHT, dotted
+from nanguard.backends.jax._compile.plan import JaxprPlan, checked_losses, plan_step, result_names
 from nanguard.backends.jax._compile.rewrite import GuardCarry, Rewriter
-from nanguard.backends.jax._leaves import is_inexact
-from nanguard.backends.jax._protect.gate import watched
+from nanguard.backends.jax._leaves import is_deleted, is_inexact
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._protect.suspects import watched
 from nanguard.core import decision, journal, rules
-from nanguard.core.journal import Layout
+from nanguard.core.journal import Journal, Layout
 from nanguard.core.measurements import Role
 
 # Donated arguments that a skip does not give back are kept for the replay, up to this size.
 _MOST_KEPT_BYTES = 64 << 20
+_STATE = len(decision.flatten(decision.State()))
+
+
+class RewriteError(Exception):
+    """The guarded form of a function could not be traced. The call has not begun."""
+
+
+class Record(NamedTuple):
+    """What a call tells the host."""
+
+    loss: float | None  # the mean of those that no update has taken
+    scale: float
+    journals: list[Journal]
+    notes: list[list[int]]
 
 
 class Program:
@@ -48,10 +65,26 @@ class Program:
         self.state = [pair for pair in plan.pairs if pair.role != CARRY]
         # Whether the weights go in and out, so that the graph can make a skip whole by itself.
         self.carries_weights = any(pair.role == WEIGHT for pair in plan.pairs)
+        self.weights = {each: self._weights(each) for each in self.updated}
         self.unpaired = self._unpaired_results()
+        self.data = sorted(set(range(len(plan.graph.ins))) - {pair.old for pair in self.state})
+        self.name, self.result_names = parameters["name"], result_names(parameters["jaxpr"])
+        self.only_zeroes = not self.carries_weights and any(g.tag.hand_written for g in gates)
+        self.unguarded = False  # its guarded form could not be traced
+        self.loses_results = False  # the script donates them elsewhere before its next step
+        self.checked_losses = checked_losses(plan)
+        self.may_raise = markers.CHECK in markers_in(parameters["jaxpr"])
+        # Whether a skip returns the state as it came, which then need not be kept for a replay.
+        self.skips_whole = not (
+            self.loops or self.may_raise or any(gate.lanes for gate in gates)
+        ) and all(each.policy.action in ("skip", "raise") for each in self.updated)
+        steps = journal.STEP_ROWS if self.loops else max(len(gates), 1)
+        self._blanks = [journal.blank(each, most_steps=steps) for each in self.layouts.values()]
+        self._head = struct.Struct(f"={2 + _STATE * len(self.layouts)}f{2 * len(self.layouts)}i")
         self.donated = self._donated(parameters["donated_invars"])
         losses = list(dict.fromkeys([None, *self.losses]))
         self.rewriter = Rewriter(self.layouts, losses, self.loops or bool(self.donated))
+        self.silent = dataclasses.replace(self.rewriter, silent=True)
         self._shardings = [_placement(None, each) for each in parameters["in_shardings"]]
         self._manual = any(node.op == "shard_map" for node in nodes)
         self.run = self._compile(parameters)
@@ -60,26 +93,54 @@ class Program:
     def head(self, losses: Sequence[float]) -> np.ndarray:
         """The host's state as one array, which is one transfer. int32 travels as its bits."""
         total = (rules.mean_loss(losses) or 0.0) * len(losses) if losses else 0.0
-        parts = [np.array([total, len(losses)], np.float32).view(np.int32)]
+        numbers, counts = (
+            [total * math.inf if abs(total) > journal.LARGEST else total, len(losses)],
+            [],
+        )
         for optimizer in self.layouts:
             tracker = optimizer.tracker
-            verify = optimizer in self.updated and tracker.verification_due()
-            parts.append(np.array([tracker.step, verify], np.int32))
-            parts.append(np.array(decision.flatten(tracker.state), np.float32).view(np.int32))
-        return np.concatenate(parts)
+            numbers += decision.flatten(tracker.state)
+            counts += tracker.step, optimizer in self.updated and tracker.verification_due()
+        return np.frombuffer(self._head.pack(*numbers, *counts), np.int32)
 
-    def open(self, head: Any) -> GuardCarry:
-        """The host reads the journals after every call, so each call starts on blank ones."""
+    def open(self, head: Any, earlier: Any = None) -> GuardCarry:
+        """The host reads the journals between any two calls, so each call starts on blank ones.
+
+        `earlier` is the record of a call that took the gradients, which need not have ended.
+        """
         floats = jax.lax.bitcast_convert_type(head, jnp.float32)
-        width = 2 + len(decision.flatten(decision.State()))
-        starts = range(2, len(head), width)
-        journals = []
-        for at, layout in zip(starts, self.layouts.values(), strict=True):
-            rings = [jnp.zeros(each.shape, each.dtype) for each in journal.blank(layout)[2:]]
-            counters = jnp.stack([head[at], jnp.int32(0)])
-            journals.append(journal.Journal(counters, floats[at + 2 : at + width], *rings))
-        losses = jnp.pad(floats[None, :2], ((0, len(self.rewriter.losses) - 1), (0, 0)))
-        return GuardCarry(tuple(journals), head[3::width] > 0, losses.astype(float), jnp.float32(0))
+        counts, journals = head[2 + _STATE * len(self.layouts) :], []
+        for at, blank in enumerate(self._blanks):
+            rings = [jnp.zeros(each.shape, each.dtype) for each in blank[2:]]
+            counters = jnp.stack([counts[2 * at], jnp.int32(0)])
+            journals.append(Journal(counters, floats[2 + _STATE * at :][:_STATE], *rings))
+        loss = floats[:2]
+        if earlier is not None:
+            loss = jax.lax.bitcast_convert_type(earlier[:2], jnp.float32)
+        losses = jnp.pad(loss[None], ((0, len(self.rewriter.losses) - 1), (0, 0))).astype(float)
+        notes = np.zeros((len(journals), 2), bool)
+        return GuardCarry(tuple(journals), counts[1::2] > 0, losses, jnp.float32(0), notes)
+
+    def read(self, record: Any) -> Record:
+        """Waits for a call, and takes apart the one array that it has made for the host."""
+        flat = np.asarray(record)
+        floats, journals, end = flat.view(np.float32), [], 3 + 2 * len(self._blanks)
+        notes = flat[3:end].reshape(-1, 2).tolist()
+        for blank in self._blanks:
+            parts = []
+            for each in blank:
+                start, end = end, end + each.size
+                parts.append(
+                    (flat if each.dtype == np.int32 else floats)[start:end].reshape(each.shape)
+                )
+            journals.append(Journal(*parts))
+        total, count, scale = floats[:3].tolist()
+        return Record(total / count if count else None, scale, journals, notes)
+
+    def note_late_read(self, results: Sequence[Any]) -> None:
+        """A replay needs the state that a skip returns, so it cannot wait if that gets donated."""
+        for pair in self.state[:1] + self.state[-1:]:
+            self.loses_results |= is_deleted(results[pair.new])
 
     def splits(self, args: Sequence[Any]) -> list[tuple[Any, tuple[int, ...]]]:
         """The sharding and the shape of each argument that is data, and not on every device."""
@@ -94,7 +155,7 @@ class Program:
     def iteration(self, body: JaxprPlan) -> Any:
         """One turn of a loop, compiled by itself, for a replay to find its way with."""
         if body not in self._iterations:
-            self._iterations[body] = jax.jit(functools.partial(self.rewriter.run, body))
+            self._iterations[body] = jax.jit(functools.partial(self.silent.run, body))
         return self._iterations[body]
 
     def _bodies(self) -> list[Any]:
@@ -110,6 +171,22 @@ class Program:
         site = gates[0].tag.site if gates else None
         return Layout(optimizer.names, list(dict.fromkeys(others)), site)
 
+    def _weights(self, optimizer: ProtectedOptimizer) -> dict[str, int]:
+        """The optimizer's weights by name, as places in `state`."""
+        gates = [gate for gate in self.plan.all_gates() if gate.tag.optimizer is optimizer]
+        names, owners, found = {}, {gate.node for gate in gates}, {}
+        for gate in gates:
+            names.update(zip(gate.given.params, gate.tag.update_names, strict=False))
+        mine = [
+            (at, p) for at, p in enumerate(self.state) if p.role == WEIGHT and p.owner in owners
+        ]
+        ins = self.plan.graph.ins
+        # An average of the weights also takes the updates.
+        for at, pair in [each for each in mine if ins[each[1].old] in names] or mine:
+            name = names.get(ins[pair.old]) or dotted(ins[pair.old].name) or str(at)
+            found[name + f".{at}" * (name in found)] = at
+        return found
+
     def _unpaired_results(self) -> list[int]:
         """Results that may be a loss, or state that only the user's loop shows to be so."""
         paired = {pair.new for pair in self.plan.pairs}
@@ -119,18 +196,22 @@ class Program:
     def _donated(self, wishes: Sequence[bool]) -> list[int]:
         wanted = [at for at, wish in enumerate(wishes) if wish]
         policies = [optimizer.policy for optimizer in self.updated]
-        skips = not self.loops and all(each.action in ("skip", "raise") for each in policies)
-        returned = {pair.old for pair in self.state} if skips else set()
+        returned = {pair.old for pair in self.state} if self.skips_whole else set()
         lost = [self.plan.graph.ins[at].aval for at in wanted if at not in returned]
         size = sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in lost)
         keep = size <= _MOST_KEPT_BYTES and any(each.replay for each in policies)
         return [at for at in wanted if at in returned or not keep]
 
     def _compile(self, parameters: dict[str, Any]) -> Any:
-        def guarded(head: Any, *args: Any) -> Any:
-            guard_carry, results = self.rewriter.run(self.plan, self.open(head), args)
-            totals = jnp.append(guard_carry.losses.sum(axis=0), guard_carry.scale)
-            return results, guard_carry.journals, totals
+        def guarded(head: Any, earlier: Any, *args: Any) -> Any:
+            try:
+                carry, results = self.rewriter.run(self.plan, self.open(head, earlier), args)
+            except Exception as error:
+                raise RewriteError(repr(error)) from error
+            totals = jnp.append(carry.losses.sum(axis=0), carry.scale).astype(jnp.float32)
+            parts = [totals, jnp.int32(carry.notes), *jax.tree.leaves(carry.journals)]
+            bits = [jax.lax.bitcast_convert_type(each, jnp.int32).ravel() for each in parts]
+            return *results, jnp.concatenate(bits)
 
         def placements(side: str) -> list[Any]:
             given = zip(parameters[f"{side}_layouts"], parameters[f"{side}_shardings"], strict=True)
@@ -139,9 +220,9 @@ class Program:
         guarded.__name__ = guarded.__qualname__ = parameters["name"]
         return jax.jit(
             guarded,
-            in_shardings=(None, *placements("in")),
-            out_shardings=(placements("out"), None, None),
-            donate_argnums=[1 + at for at in self.donated],
+            in_shardings=(None, None, *placements("in")),
+            out_shardings=(*placements("out"), None),
+            donate_argnums=[2 + at for at in self.donated],
             compiler_options=dict(parameters["compiler_options_kvs"]),
         )
 

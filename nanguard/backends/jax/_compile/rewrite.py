@@ -16,10 +16,10 @@ from jax.sharding import PartitionSpec
 
 from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.graph import Node, Slot, Values
+from nanguard.backends.jax._compile.graph import Node, Slot, Values, is_output, silenced_params
 from nanguard.backends.jax._compile.plan import JaxprPlan, UpdatePlan
 from nanguard.backends.jax._leaves import Shapes
-from nanguard.backends.jax._protect.commit import by_branching, by_selection, put_back
+from nanguard.backends.jax._protect.commit import commit, put_back
 from nanguard.backends.jax._protect.gate import Devices, GateContext, Outcome, judge, mend
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.jax._protect.update import choose
@@ -34,6 +34,7 @@ class GuardCarry(NamedTuple):
     verify: Any  # for each optimizer, whether the host has asked to have the weights checked
     losses: Any  # for each kind of loss, the sum and the number of those that no update has taken
     scale: Any
+    notes: Any  # for each optimizer, `Outcome.notes` of any step so far
 
 
 def covers(loss: Shapes | None, optimizer: ProtectedOptimizer) -> bool:
@@ -46,6 +47,7 @@ class Rewriter:
     layouts: dict[ProtectedOptimizer, Layout]
     losses: list[Shapes | None]  # None comes first
     in_place: bool  # whether the state is donated, or carried by a loop
+    silent: bool = False  # for a replay: leaves out prints and logging
     devices: Devices = dataclasses.field(default_factory=Devices)
 
     def run(
@@ -75,6 +77,11 @@ class Rewriter:
         """Any node but a gate."""
         if node in plan.bodies:
             return _CONTROL_FLOW[node.op](self, node, plan.bodies[node], guard_carry, operands)
+        if self.silent and node.eqn.effects:
+            quiet = dataclasses.replace(
+                node, eqn=node.eqn.replace(params=silenced_params(node.eqn))
+            )
+            return guard_carry, [] if is_output(node.eqn) else quiet.bind(operands)
         if node.kind is None:
             return guard_carry, node.bind(operands)
         tag = node.params["tag"]
@@ -127,16 +134,18 @@ class Rewriter:
             written if m else j for m, j in zip(mine, guard_carry.journals, strict=True)
         )
         losses = jnp.where(self._rows(optimizer), 0, guard_carry.losses)
+        verify, notes = (
+            guard_carry.verify & ~np.array(mine),
+            np.array(mine)[:, None] & outcome.notes,
+        )
         return GuardCarry(
-            journals, guard_carry.verify & ~np.array(mine), losses, guard_carry.scale
+            journals, verify, losses, guard_carry.scale, guard_carry.notes | notes
         ), outcome
 
     def _commit(self, plan: JaxprPlan, node: Node, values: Values, outcome: Outcome) -> list[Slot]:
         gate, graph = plan.gates[node], plan.graph
-        if not (gate.deferred and self.in_place):
-            return by_selection(gate, values, outcome)
         owned = {graph.outs[p.new]: graph.ins[p.old] for p in plan.pairs if p.owner is node}
-        return by_branching(gate, values, outcome, owned)
+        return commit(gate, values, outcome, owned, self.in_place)
 
     def _scan(
         self, node: Node, plans: list[JaxprPlan], guard_carry: GuardCarry, operands: list[Any]

@@ -155,7 +155,7 @@ class Interpreter:
         rows: dict[int, list[TracedArray]] = {}
         for at in reversed(range(length)) if node.params["reverse"] else range(length):
             inside = place.within(f"in iteration {at} of scan")
-            given = [self._item(node, each, at, inside) for each in xs]
+            given = [self.item(node, each, at, inside) for each in xs]
             results = yield from self.run(body, [*consts, *carry, *given], inside)
             carry, rows[at] = results[: len(carry)], results[len(carry) :]
         ys = []
@@ -166,7 +166,7 @@ class Interpreter:
             ys[-1].parts = parts
         return [*carry, *ys]
 
-    def _item(self, node: Node, whole: TracedArray, at: int, place: Place) -> TracedArray:
+    def item(self, node: Node, whole: TracedArray, at: int, place: Place) -> TracedArray:
         if whole.parts:  # as saved by the forward loop, for the backward one
             return whole.parts[at]
         item = whole.array[at]

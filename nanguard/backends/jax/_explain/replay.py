@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.graph import Node, Values, bodies_of, inline
+from nanguard.backends.jax._compile.graph import Node, bodies_of, inline, is_output, writes
 from nanguard.backends.jax._compile.pairs import BUFFER, MOMENT, WEIGHT, dotted
 from nanguard.backends.jax._compile.plan import JaxprPlan
 from nanguard.backends.jax._compile.program import Program
-from nanguard.backends.jax._compile.rewrite import GuardCarry, split_scan, split_while
 from nanguard.backends.jax._explain.interpreter import Interpreter
+from nanguard.backends.jax._explain.loops import Seeker, entering
 from nanguard.backends.jax._explain.recorder import JaxRecorder
+from nanguard.backends.jax._explain.trial import edited, retraced
 from nanguard.backends.jax._explain.values import Place, TracedArray
 from nanguard.backends.jax._leaves import is_deleted
 from nanguard.backends.jax._protect.carried import CarriedState, loss_in
-from nanguard.backends.jax._protect.gate import watched
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._protect.suspects import watched
 from nanguard.backends.jax._thread import GradientCall
 from nanguard.core.incident import Diagnosis
 from nanguard.core.measurements import Role
@@ -33,15 +33,14 @@ from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.reachable import ReachableNames
 from nanguard.guard.replay.sandbox import ReplayEnd, StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 _MOST_RECORDS = 200_000
-_PRINTS = ("debug_callback", "debug_print")
-_WRITES = ("io_callback", "swap", "addupdate")  # to the world, or to a `jax.Ref`
 _ROLES = {WEIGHT: "parameter", MOMENT: "state", BUFFER: "state"}
 
 
-class _Replayer(Interpreter):
+class Replayer(Interpreter):
     """An interpreter that ends at the first bad update of one optimizer."""
 
     def __init__(self, optimizer: ProtectedOptimizer | None, plan: JaxprPlan | None = None) -> None:
@@ -55,10 +54,12 @@ class _Replayer(Interpreter):
                 self.graphs[node] = [*test, *(body.graph for body in bodies)]
 
     def primitive(self, node: Node, operands: list[TracedArray], place: Place) -> list[TracedArray]:
-        if node.op in _WRITES or len(self.trace.records) > _MOST_RECORDS:
+        if is_output(node.eqn):
+            return []
+        if writes(node.eqn) or len(self.trace.records) > _MOST_RECORDS:
             self.abandoned = True
             raise ReplayEnd
-        return [] if node.op in _PRINTS else super().primitive(node, operands, place)
+        return super().primitive(node, operands, place)
 
     def marker(self, node: Node, operands: list[TracedArray]) -> list[TracedArray]:
         tag, gate = node.params["tag"], self._gates.get(node)
@@ -69,7 +70,7 @@ class _Replayer(Interpreter):
         held = dict(zip(node.ins, operands, strict=True))
         if tag.optimizer is self._optimizer:
             suspects = [(Role.GRADIENT, held[slot]) for slot in gate.unclipped]
-            for role, _, new, old in watched(gate):
+            for role, _, new, old, _ in watched(gate):
                 if role is not Role.WEIGHT and (old is None or held[old].value.stats.finite):
                     suspects.append((role, held[new]))
             self._end_if_bad(suspects)
@@ -99,21 +100,55 @@ class ProgramReplay(Replayable):
     optimizer: ProtectedOptimizer
     pending: PendingIncident
     data: Batch
+    spoiled: Collection[int] = ()  # the arguments that an earlier skipped step has left non-finite
+    saw_later_data: bool = False  # whether the script may have written to a NumPy argument since
 
     def batch(self) -> Batch:
         return self.data
 
     def can_replay(self) -> bool:
-        return bool(self._repeatable()) if self._arose_earlier() else _usable(self.args)
+        return bool(self._repeatable()) if self._arose_earlier() else usable(self.args)
 
     def replay(self) -> Trace | None:
         if self._arose_earlier():
             return _replay_gradient_calls(self._repeatable())
         with jax.debug_nans(False), jax.debug_infs(False):
-            seeker = _Seeker(self.program, self.optimizer, self.pending.step)
-            return _replay_plan(
-                self.optimizer, *seeker.seek(self.program.plan, self.head, self.args)
-            )
+            trace = self._replay_bad_step()
+        if trace is not None and self.saw_later_data:
+            trace.inexact = "which read the step's NumPy arguments one step later"
+        return trace
+
+    def _replay_bad_step(self) -> Trace | None:
+        """In a loop, only the bad iteration is traced, after what made a NaN that it was given."""
+        program = self.program
+        if program.loops and any(writes(node.eqn) for node in program.plan.graph.nodes):
+            return None
+        levels = Seeker(program, self.optimizer, self.pending.step).seek(self.head, self.args)
+        replayer = Replayer(self.optimizer, program.plan)
+        with contextlib.suppress(ReplayEnd):
+            leaves = None
+            for level, inner in zip(levels, [*levels[1:], None], strict=True):
+                state = dict.fromkeys(self.spoiled if level is levels[0] else (), "state")
+                fresh = arguments_for(replayer, level.plan, level.args, state)
+                leaves = [old or new for old, new in zip(leaves or fresh, fresh, strict=True)]
+                if inner is None:
+                    replayer.evaluate(level.plan.graph, leaves, level.place)
+                else:
+                    leaves = entering(replayer, level, leaves, inner)
+        return replayer.result()
+
+    def rerun(self, trial: Trial) -> Trace | None:
+        if not self._arose_earlier():
+            program = retraced(self.program, self.args, trial)
+            return program and replace(self, program=program).replay()
+        calls = self._repeatable()
+        for at, call in enumerate(calls):
+            if call.program is not None:
+                calls[at] = call._replace(program=retraced(call.program, call.again, trial))
+                if calls[at].program is None:
+                    return None
+        with edited(trial):
+            return _replay_gradient_calls(calls)
 
     def complete(self, diagnosis: Diagnosis) -> Diagnosis:
         """A sharded `jit` computes as one device, so only the rows can tell which is at fault."""
@@ -134,7 +169,7 @@ class ProgramReplay(Replayable):
 
     def _repeatable(self) -> list[GradientCall]:
         calls = [each for each in self.gradient_calls if each.again is not None]
-        return [each for each in calls if each.program is None or _usable(each.again)]
+        return [each for each in calls if each.program is None or usable(each.again)]
 
 
 class StepReplay(Replayable):
@@ -153,6 +188,10 @@ class StepReplay(Replayable):
     def replay(self) -> Trace | None:
         return _replay_step(self._call.function, self._state, self._call.args, self._call.kwargs)
 
+    def rerun(self, trial: Trial) -> Trace | None:
+        with edited(trial):
+            return self.replay()
+
 
 def surviving_arguments(call: StepCall) -> Batch:
     """The arguments of a call, with None for those that were donated."""
@@ -163,7 +202,7 @@ def surviving_arguments(call: StepCall) -> Batch:
     return tuple(map(alive, call.args)), {name: alive(each) for name, each in call.kwargs.items()}
 
 
-def _usable(args: Sequence[Any]) -> bool:
+def usable(args: Sequence[Any]) -> bool:
     """Not donated, and all in this process."""
     lost = (each is None or is_deleted(each) for each in args)
     return not any(lost) and all(getattr(each, "is_fully_addressable", True) for each in args)
@@ -176,18 +215,25 @@ def _found(trace: Trace) -> bool:
 def _replay_plan(
     optimizer: ProtectedOptimizer | None, plan: JaxprPlan, args: Any, place: Place
 ) -> Trace | None:
-    replayer = _Replayer(optimizer, plan)
-    roles = {pair.old: _ROLES.get(pair.role) for pair in plan.pairs}
-    for gate in plan.gates.values():
-        weights = set(gate.given.params)
-        roles.update((at, "parameter") for at, slot in enumerate(plan.graph.ins) if slot in weights)
-    leaves = [
-        replayer.leaf(array, roles.get(at) or "input", dotted(slot.name))
-        for at, (slot, array) in enumerate(zip(plan.graph.ins, args, strict=True))
-    ]
+    replayer = Replayer(optimizer, plan)
+    leaves = arguments_for(replayer, plan, args)
     with contextlib.suppress(ReplayEnd):
         replayer.evaluate(plan.graph, leaves, place)
     return replayer.result()
+
+
+def arguments_for(
+    replayer: Replayer, plan: JaxprPlan, args: Any, known: Mapping[int, str] | None = None
+) -> list[TracedArray]:
+    """The arguments as leaves of the trace. `known` has the roles that the plan does not show."""
+    roles = {pair.old: _ROLES.get(pair.role) for pair in plan.pairs} | dict(known or {})
+    for gate in plan.gates.values():
+        weights = set(gate.given.params)
+        roles.update((at, "parameter") for at, slot in enumerate(plan.graph.ins) if slot in weights)
+    return [
+        replayer.leaf(array, roles.get(at) or "input", dotted(slot.name))
+        for at, (slot, array) in enumerate(zip(plan.graph.ins, args, strict=True))
+    ]
 
 
 def _replay_gradient_calls(calls: list[GradientCall]) -> Trace | None:
@@ -195,7 +241,7 @@ def _replay_gradient_calls(calls: list[GradientCall]) -> Trace | None:
         if call.program is not None:
             trace = _replay_plan(None, call.program.plan, call.again, Place())
         else:
-            recorder = JaxRecorder(replayer := _Replayer(None))
+            recorder = JaxRecorder(replayer := Replayer(None))
             with replay_sandbox(), recorder:
                 call.again()
             trace = None if recorder.failed else replayer.result()
@@ -212,7 +258,7 @@ def _replay_step(
     info = StepInfo(step)
     if info.draws_data(args, kwargs):
         return None
-    recorder = JaxRecorder(replayer := _Replayer(None))
+    recorder = JaxRecorder(replayer := Replayer(None))
     state.set_variables(state.old)
     try:
         recorder.introduce(step, args, kwargs)
@@ -228,65 +274,3 @@ def _replay_step(
         state.set_variables(state.new)
     replayer.trace.inexact = "which may have seen other values of the step's globals"
     return None if recorder.failed else replayer.result()
-
-
-class _Seeker:
-    """Runs compiled loops forward to the iteration that holds one step, to trace only that."""
-
-    def __init__(self, program: Program, optimizer: ProtectedOptimizer, step: int) -> None:
-        self._program, self._optimizer, self._step = program, optimizer, step
-        self._journal = list(program.layouts).index(optimizer)
-
-    def seek(self, plan: JaxprPlan, head: Any, args: Sequence[Any]) -> tuple[JaxprPlan, Any, Place]:
-        if not self._program.loops:
-            return plan, args, Place()
-        return self._descend(plan, self._program.open(jax.numpy.asarray(head)), args, Place())
-
-    def _descend(
-        self, plan: JaxprPlan, guard_carry: GuardCarry, args: Any, place: Place
-    ) -> tuple[JaxprPlan, Any, Place]:
-        values = Values().put(plan.graph.ins, args)
-        for node in () if plan.gates else plan.graph.nodes:
-            operands = values.of(node.ins)
-            if node.op in _PRINTS:
-                continue
-            if node.op in _WRITES:
-                break
-            if node.op not in ("scan", "while") or node not in plan.bodies:
-                after, results = self._program.rewriter.apply(plan, node, guard_carry, operands)
-                if self._passed(after):
-                    break
-            else:
-                body = plan.bodies[node][0]
-                for at, (before, given, after) in enumerate(
-                    self._iterate(node, body, guard_carry, operands)
-                ):
-                    if self._passed(after):
-                        within = place.within(f"in iteration {at} of the training loop")
-                        return self._descend(body, before, given, within)
-                after, results = self._program.rewriter.apply(plan, node, guard_carry, operands)
-            guard_carry = after
-            values.put(node.outs, results)
-        return plan, args, place
-
-    def _passed(self, guard_carry: GuardCarry) -> bool:
-        return np.asarray(guard_carry.journals[self._journal].counters)[0] > self._step
-
-    def _iterate(
-        self, node: Node, body: JaxprPlan, guard_carry: GuardCarry, operands: Any
-    ) -> Iterator[Any]:
-        """Each iteration's guard_carry and arguments, and the guard_carry after it."""
-        advance = self._program.iteration(body)
-        if node.op == "scan":
-            consts, carry, xs = split_scan(node, operands)
-            order = range(node.params["length"])[:: -1 if node.params["reverse"] else 1]
-            items: Any = ([each[at] for each in xs] for at in order)
-        else:
-            tested, consts, carry = split_while(node, operands)
-            test = jax.jit(jaxpr_as_fun(node.params["cond_jaxpr"]))
-            items = iter(lambda: [] if test(*tested, *carry)[0].any() else None, None)
-        for item in items:
-            given = [*consts, *carry, *item]
-            after, results = advance(guard_carry, given)
-            yield guard_carry, given, after
-            guard_carry, carry = after, results[: len(carry)]

@@ -1,4 +1,4 @@
-"""Takes one call of a guarded program: runs it, reads its journals, reports and recovers."""
+"""Takes one call of a guarded program: prepares it and starts it. `calls.py` reads it."""
 
 from __future__ import annotations
 
@@ -8,56 +8,68 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import markers_in
-from nanguard.backends.jax._compile.program import Program
+from nanguard.backends.jax._compile.pairs import dotted
+from nanguard.backends.jax._compile.program import Program, RewriteError
 from nanguard.backends.jax._compile.rewrite import covers
-from nanguard.backends.jax._explain.replay import ProgramReplay, surviving_arguments
-from nanguard.backends.jax._leaves import is_deleted, is_inexact
-from nanguard.backends.jax._protect import measure
+from nanguard.backends.jax._explain.failure import explain_failure
+from nanguard.backends.jax._explain.trial import remember_call
+from nanguard.backends.jax._hooked import calls
+from nanguard.backends.jax._hooked.evaluation import Evaluation, is_evaluation
+from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._protect.by_hand import guard_if_training
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.jax._protect.snapshot import capture
 from nanguard.backends.jax._protect.update import UpdateTag
+from nanguard.backends.jax._supervisor import JaxSupervisor
 from nanguard.backends.jax._thread import (
     GradientCall,
-    UpdateCall,
     WatchedCall,
     place_among_last_results,
     remember,
-    report,
     thread,
 )
-from nanguard.core.incident import NonFiniteError
-from nanguard.core.journal import Journal
-from nanguard.core.measurements import Role
-from nanguard.core.pending import PendingIncident
-from nanguard.core.stats import Stats
-from nanguard.guard.journal_reader import JournalReader
+from nanguard.core import decision
+from nanguard.core.incident import printable
+from nanguard.core.scan import scan
 from nanguard.guard.losses import loss_value
 from nanguard.guard.step import replaying
-from nanguard.guard.supervisor import Report
-from nanguard.reporting.reporter import Batch
+from nanguard.guard.supervisor import Supervisor
+from nanguard.reporting.console import say
 
 _JIT_OPTIONS = ("donated_invars", "in_shardings", "out_shardings", "in_layouts", "out_layouts")
 
-_programs: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Any, dict[Any, Program | None]] = weakref.WeakKeyDictionary()
 
 
-def runner_for(parameters: dict[str, Any]) -> _internals.Runner | None:
+def runner_for(
+    parameters: dict[str, Any], args: Sequence[Any] = (), *call: Any
+) -> _internals.Runner | None:
     """What runs a `jit` equation with these parameters; None if JAX may run it as it is."""
     if parameters["name"] == _internals.PROBE_NAME:
         return lambda: [True]
     jaxpr = parameters["jaxpr"]
     # A jaxpr of "high" types comes here again once JAX has lowered them to arrays.
-    if markers.ACTIVE.isdisjoint(markers_in(jaxpr)) or _versions.is_high(jaxpr):
+    if _versions.is_high(jaxpr):
         return None
+    if markers.ACTIVE.isdisjoint(markers_in(jaxpr)):
+        wanted = JaxSupervisor.installed is not None and not (thread.in_own_call or replaying())
+        if not wanted or (jaxpr not in _programs and not is_evaluation(parameters, args)):
+            return None
     known = _programs.setdefault(jaxpr, {})
     key = tuple(map(parameters.__getitem__, _JIT_OPTIONS))
-    program = known.get(key) or known.setdefault(key, Program(parameters))
-    return functools.partial(_call, program)
+    if key not in known:
+        known[key] = None
+        try:
+            known[key] = made = Program(parameters)
+            remember_call(made, parameters, call)
+        except Exception as error:
+            _give_up(error)
+    program = known[key]
+    return None if program is None or program.unguarded else functools.partial(_call, program)
 
 
 @markers.marker.def_impl
@@ -81,49 +93,139 @@ def _compiled_marker(kind: str, tag: UpdateTag, lanes: int) -> Any:
     return jax.jit(update)
 
 
-def _call(program: Program, *args: Any) -> list[Any]:
-    optimizers = program.updated
+def _call(program: Program, *given: Any) -> list[Any] | None:
+    args, optimizers = list(given), program.updated
+    if optimizers or program.donated or not (program.layouts or program.losses):
+        calls.settle_before(program)
+    for supervisor in program.supervisors:
+        supervisor.raise_postponed()
     earlier = [] if program.losses else _gradient_calls_for(list(program.layouts))
     if program.carries_weights:
-        for optimizer in optimizers:
-            optimizer.tracker.snapshot_if_due(
-                lambda: capture([args[pair.old] for pair in program.state])
-            )
-    head = program.head(_losses_so_far(program, earlier))
-    results, journals, totals = program.run(head, *args)
+        _prepare_state(program, args)
+    fed_back = [at for at in program.data if place_among_last_results(args[at]) is not None]
+    spoiled = _say_if_spoiled(program, args, fed_back) if fed_back else {}
+    losses, loss_on_device = _losses_so_far(program, earlier, args)
+    head = program.head(losses)
+    was_own, thread.in_own_call = thread.in_own_call, True
+    try:
+        with _versions.transfers_allowed():
+            *results, record = program.run(head, loss_on_device, *args)
+    except RewriteError as error:
+        program.unguarded = True
+        _give_up(error.__cause__ or error)
+        return None
+    except Exception as error:
+        if (supervisor := _supervisor_of(program)) is not None:
+            explain_failure(supervisor, program.plan, args, error)
+        raise
+    finally:
+        thread.in_own_call = was_own
     if not optimizers:
-        if program.losses:
-            weight = next((each for each in args if is_inexact(each)), None)
-            mean = functools.partial(_mean_loss, totals)
-            remember(GradientCall(program.losses, mean, weight, program, args))
-        return results
+        return _after_gradients(program, args, results, record)
 
     thread.gradient_calls.clear()
-    thread.last_updates = updates = []
-    incidents = []
-    for optimizer, written in zip(optimizers, journals, strict=False):
-        found = _read(optimizer, program, written, totals)
-        updates.append(UpdateCall(optimizer, program, not found))
-        for pending in found:
-            incidents.append((optimizer, pending))
-    if (watched := WatchedCall.running()) is not None:
-        watched.updates += tuple(updates)
-    if incidents:
-        before = _before_donation(program, args, results)
-        batch = surviving_arguments(watched) if watched else _data_among(program, before)
-        reports = [
-            Report(
-                optimizer.supervisor,
-                pending,
-                ProgramReplay(program, head, before, earlier, optimizer, pending, batch),
-            )
-            for optimizer, pending in incidents
-        ]
-        _recover(program, args, results, reports)
+    thread.updates_made += 1
+    call = calls.Call(program, head, args, earlier, results, record)
+    call.spoiled = spoiled
+    if fed_back or _must_wait(program, earlier):
+        call.finish()
+    else:
+        call.postpone()
+    for optimizer, places in program.weights.items():
+        for at in places.values():
+            optimizer.model.follow(results[program.state[at].new])
+            break
     thread.last_unpaired = {
         id(results[at]): (at, weakref.ref(results[at])) for at in program.unpaired
     }
     return results
+
+
+def _must_wait(program: Program, earlier: list[GradientCall]) -> bool:
+    """Whether the script must not go on before the host has seen how the step went."""
+    if program.loses_results or thread.held_stops is not None:
+        return True
+    # Without the weights, the host may have to undo the step, or to call the loss function again.
+    if not program.carries_weights and (
+        WatchedCall.running() is not None or any(each.program is None for each in earlier)
+    ):
+        return True
+    for optimizer in program.updated:
+        policy, supervisor = optimizer.policy, optimizer.supervisor
+        may_stop = policy.action == "raise" or policy.patience == 1
+        may_stop |= policy.max_bad_fraction * decision.WINDOW < 1
+        may_stop |= program.loops and not supervisor.automatic
+        if may_stop or optimizer.tracker.bad_steps or not optimizer.has_run:
+            return True
+    return False
+
+
+def _prepare_state(program: Program, args: list[Any]) -> None:
+    for optimizer in program.updated:
+        tracker = optimizer.tracker
+        if optimizer.policy.rollbacks:
+            places = [pair.old for pair in program.state]
+            calls.roll_back(program, args, places)
+            tracker.snapshot_if_due(functools.partial(capture, [args[at] for at in places]))
+        if not tracker.step:
+            calls.note_weights(optimizer, program, args)
+
+
+def _say_if_spoiled(program: Program, args: list[Any], fed_back: list[int]) -> dict[int, str]:
+    """The results of a skipped step that come back non-finite, by their place among `args`."""
+    skipped = [each.optimizer for each in thread.last_updates if each.optimizer.tracker.skipped]
+    names = {
+        at: dotted(program.plan.graph.ins[at].name) or "a result" for at in fed_back if skipped
+    }
+    spoiled = {at: name for at, name in names.items() if scan(args[at]).nan}
+    for name in spoiled.values():
+        skipped[0].supervisor.say_once(
+            ("carried", name),
+            f"{name} comes from a skipped step and holds NaN, which a skip does not hold back. "
+            f"The steps that it reaches will be bad too; pass on jnp.nan_to_num({name}), or reset it",
+        )
+    return spoiled
+
+
+def _after_gradients(program: Program, args: list[Any], results: list[Any], record: Any) -> Any:
+    """Remembers a call that has no update, for the update that may follow."""
+    supervisor = _supervisor_of(program)
+    if not program.losses:
+        if supervisor is not None and not program.layouts:
+            Evaluation(supervisor, program, args, [*results, record]).postpone()
+        return results
+    weight = next((each for each in args if is_inexact(each)), None)
+    call = GradientCall(
+        program.losses, lambda: program.read(record).loss, weight, program, args, record
+    )
+    if program.may_raise and supervisor is not None:
+        try:
+            record.block_until_ready()
+        except Exception as error:
+            explain_failure(supervisor, program.plan, args, error)
+    remember(call)
+    for tag, weights, places in program.plan.returned if JaxSupervisor.installed else ():
+        gradients = guard_if_training(
+            tag, [args[at] for at in weights], [results[at] for at in places]
+        )
+        for at, gradient in zip(places, gradients, strict=True):
+            results[at] = gradient
+    return results
+
+
+def _supervisor_of(program: Program) -> Supervisor | None:
+    return next(iter(program.supervisors), JaxSupervisor.installed)
+
+
+def _give_up(error: BaseException) -> None:
+    """JAX then runs the function as it is, where each update still withholds itself if bad."""
+    say(
+        printable(
+            f"a step could not be compiled with its checks ({type(error).__name__}: "
+            f"{str(error)[:300]}). Its bad updates are skipped, but they are not reported, and "
+            "other state is not put back; protection goes on"
+        )
+    )
 
 
 def _gradient_calls_for(optimizers: list[ProtectedOptimizer]) -> list[GradientCall]:
@@ -134,8 +236,13 @@ def _gradient_calls_for(optimizers: list[ProtectedOptimizer]) -> list[GradientCa
     ]
 
 
-def _losses_so_far(program: Program, earlier: list[GradientCall]) -> list[float]:
-    """The losses that the script has observed, or else that of the last gradient call."""
+def _losses_so_far(
+    program: Program, earlier: list[GradientCall], args: list[Any]
+) -> tuple[list[float], Any]:
+    """The losses that the script has observed, or else that of the last gradient call.
+
+    That one stays on the device where it can, in its call's record.
+    """
     losses = []
     for supervisor in program.supervisors:
         taken = supervisor.observed.take(supervisor)
@@ -144,80 +251,18 @@ def _losses_so_far(program: Program, earlier: list[GradientCall]) -> list[float]
         for each in () if program.updated else taken:
             supervisor.observed.add(each)
     if losses or not earlier:
-        return losses
+        return losses, None
+    record = earlier[-1].record
+    if record is not None and _can_join(record, args):
+        return [], record
     loss = earlier[-1].loss()
-    return [] if loss is None else [loss]
+    return [] if loss is None else [loss], None
 
 
-def _mean_loss(totals: Any) -> float | None:
-    total, count, _ = np.asarray(totals).tolist()
-    return total / count if count else None
-
-
-def _read(
-    optimizer: ProtectedOptimizer, program: Program, written: Journal, totals: Any
-) -> list[PendingIncident]:
-    """Waits for the step, which is the one host sync of a call, and returns its incidents."""
-    tracker = optimizer.tracker
-    optimizer.has_run, tracker.changed = True, False
-    counters, state, steps = map(np.asarray, written[:3])
-    incidents = np.asarray(written.incidents) if counters[1] else None
-    reader = JournalReader(tracker, program.layouts[optimizer])
-    found = reader.read(Journal(counters, state, steps, incidents))
-    for pending in found:
-        seen = pending.measurements
-        if optimizer.supervisor.distributed():
-            seen.origin = seen.origin or 0  # so that one process speaks for all
-        # The journal says that a loss scale has collapsed, but has no room for its value.
-        seen.faults = [
-            each._replace(stats=Stats(absmax=float(np.asarray(totals)[2])))
-            if each.role is Role.SCALE
-            else each
-            for each in seen.faults
-        ]
-    return found
-
-
-def _recover(
-    program: Program, args: Sequence[Any], results: list[Any], reports: list[Report]
-) -> None:
-    """Reports the incidents, and changes `results` to what a skip or a rollback returns."""
-    try:
-        report(reports)
-    except NonFiniteError as stop:
-        for pair in program.plan.pairs:
-            if is_deleted(args[pair.old]):
-                _versions.revive(args[pair.old], results[pair.new])
-        raise stop.with_traceback(None) from None
-    if not program.loops and any(each.tracker.skipped for each in program.updated):
-        _put_back_what_was_fed_back(program, args, results)
-    for optimizer in program.updated if program.carries_weights else ():
-        if (snapshot := optimizer.take_restored()) is not None:
-            restored = snapshot.replace([results[pair.new] for pair in program.state])
-            for pair, value in zip(program.state, restored, strict=True):
-                results[pair.new] = value
-
-
-def _before_donation(program: Program, args: Sequence[Any], results: list[Any]) -> list[Any]:
-    """Each argument as it was, or None. A skip has returned the donated state unchanged."""
-    skipped = not program.loops and all(each.tracker.skipped for each in program.updated)
-    returned = {pair.old: results[pair.new] for pair in program.state} if skipped else {}
-    return [returned.get(at) if is_deleted(each) else each for at, each in enumerate(args)]
-
-
-def _data_among(program: Program, args: list[Any]) -> Batch:
-    state = {pair.old for pair in program.state}
-    data = (each for at, each in enumerate(args) if at not in state)
-    return tuple(data) if program.carries_weights else (), {}
-
-
-def _put_back_what_was_fed_back(program: Program, args: Sequence[Any], results: list[Any]) -> None:
-    """A result that the last call returned and this one took is state, whatever its jaxpr says."""
-    for old in args:
-        at = place_among_last_results(old)
-        if at is None or at not in program.unpaired or is_deleted(old):
-            continue
-        # A scalar may be the clock that picks the data, and so goes on if it can.
-        new = results[at]
-        if new.shape == old.shape and (old.ndim or measure.spoiled(new, old)):
-            results[at] = old
+def _can_join(array: jax.Array, args: list[Any]) -> bool:
+    """Whether a jitted call with these arguments can take the array too."""
+    if not array.committed:
+        return True
+    placed = next((each for each in args if getattr(each, "committed", False)), None)
+    meshes = [getattr(getattr(each, "sharding", None), "mesh", None) for each in (array, placed)]
+    return placed is not None and placed.devices() == array.devices() and meshes[0] == meshes[1]

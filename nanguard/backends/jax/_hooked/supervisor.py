@@ -8,8 +8,10 @@ from typing import Any
 
 from nanguard.backends.jax import _internals
 from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._hooked import calls
 from nanguard.backends.jax._hooked.watch import WatchedStep, judge_again
 from nanguard.backends.jax._moments import DIFFERENTIATING, GUARDING
+from nanguard.backends.jax._protect.by_hand import guard_if_training
 from nanguard.backends.jax._protect.gradients import automatic, marking_gradients
 from nanguard.backends.jax._protect.transform import GuardedTransform
 from nanguard.backends.jax._protect.update import Operands, UpdateTag
@@ -35,6 +37,13 @@ class HookedSupervisor(JaxSupervisor):
             GUARDING.apply(holder)
             DIFFERENTIATING.apply(holder)
 
+    def poll(self) -> None:
+        if not replaying():
+            calls.settle(self)
+
+    def on_uncaught(self, error: BaseException) -> None:
+        self.poll_without_raising()
+
     def trace_hint(self, pending: PendingIncident) -> str:
         return "this step was not replayed; nanguard.explain(step, ...) finds the line and cause"
 
@@ -45,6 +54,7 @@ class HookedSupervisor(JaxSupervisor):
         if not _internals.at_top_level():
             markers.show_loss(loss)
         elif place_among_last_results(loss) is not None:  # the loss of the update just made
+            calls.settle()
             judge_again(self, thread.last_updates, Measurements(loss_value(loss)))
         elif not replaying():
             self.observed.add(loss_value(loss))
@@ -55,10 +65,14 @@ class HookedSupervisor(JaxSupervisor):
         return marking_gradients()
 
     def on_init(self, weights: Sequence[Any]) -> bool:
+        if _internals.at_top_level():
+            calls.settle()  # It may hold the last model's memory.
         return _internals.at_top_level()
 
     def enter(self, tag: UpdateTag, operands: Sequence[Any]) -> list[Any]:
         return markers.mark(markers.ENTER, tag, operands)
 
     def leave(self, tag: UpdateTag, given: Operands) -> list[Any]:
+        if tag.tentative and _internals.at_top_level():
+            return guard_if_training(tag, given.params, given.gradients)
         return markers.mark(markers.LEAVE, tag, [each for group in given for each in group])

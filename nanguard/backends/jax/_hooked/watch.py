@@ -8,6 +8,7 @@ from typing import Any
 
 from nanguard.backends.jax import _internals
 from nanguard.backends.jax._explain.replay import StepReplay
+from nanguard.backends.jax._hooked import calls
 from nanguard.backends.jax._leaves import is_deleted
 from nanguard.backends.jax._protect.carried import CarriedState, StepWrapper, loss_in
 from nanguard.backends.jax._protect.gradients import marking_gradients
@@ -31,13 +32,16 @@ class WatchedStep(StepWrapper):
         return self._check(call, state, result) if call.updates else result
 
     def _check(self, call: WatchedCall, state: CarriedState, result: Any) -> Any:
+        self._compiled_whole = all(each.program.carries_weights for each in call.updates)
         loss = None
         try:
             found = loss_in(result)
+            if self._compiled_whole and (found is None or id(found) in call.checked):
+                return result  # without waiting for the device
             loss = None if found is None else loss_value(found)
         except Exception as error:
             self._supervisor.warn_on_error.warn("reading the step's result", error)
-        self._compiled_whole = all(each.program.carries_weights for each in call.updates)
+        calls.settle()
         if self._compiled_whole and (
             _is_finite(loss) or not all(each.healthy for each in call.updates)
         ):

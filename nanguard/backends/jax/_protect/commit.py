@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 
 from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile.graph import Node, Slot, Values
-from nanguard.backends.jax._compile.pairs import CARRY, Pair
+from nanguard.backends.jax._compile.pairs import CARRY, CLOCK, Pair
 from nanguard.backends.jax._compile.plan import UpdatePlan
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect import measure
@@ -19,29 +20,19 @@ from nanguard.backends.jax._protect.gate import Outcome
 from nanguard.backends.jax._protect.update import choose, select
 
 
-def by_selection(gate: UpdatePlan, values: Values, outcome: Outcome) -> list[Slot]:
-    """Defines the gate's results and its tail. Returns those that need no more putting back."""
-    old_of = dict(zip(gate.given.new_state, gate.given.old_state, strict=True))
-    for node in gate.deferred:
-        values.evaluate([node])
-        # If the update reads the state as it will be stored, XLA need not compute that twice.
-        if (slot := node.outs[0]) in old_of:
-            values[slot] = choose(outcome.apply, values[slot], values[old_of[slot]])
-    updates, state = _proposal(gate, values, outcome)
-    chosen = select(outcome.apply, updates, state, values.of(gate.given.old_state))
-    results = zip(gate.given.new_state, chosen[len(updates) :], strict=True)
-    state = [
-        values[slot] if updates and slot.maker in gate.deferred else new for slot, new in results
-    ]
-    values.put(gate.results, [*chosen[: len(updates)], *state]).evaluate(gate.tail)
-    return gate.results
-
-
-def by_branching(
-    gate: UpdatePlan, values: Values, outcome: Outcome, old_of: Mapping[Slot, Slot]
+def commit(
+    gate: UpdatePlan, values: Values, outcome: Outcome, old_of: Mapping[Slot, Slot], in_place: bool
 ) -> list[Slot]:
-    """The same for state that is updated in place, which a selection would have XLA copy first."""
-    given, defined = gate.given, [*gate.results, *(node.outs[0] for node in gate.tail)]
+    """Defines the gate's results and its tail. Returns those that need no more putting back.
+
+    `old_of` has the step's results that a skip takes from its arguments.
+    """
+    if not gate.deferred:
+        updates, state = _proposal(gate, values, outcome)
+        olds = values.of(gate.given.old_state)
+        values.put(gate.results, select(outcome.apply, updates, state, olds))
+        return gate.results
+    given, defined = gate.given, gate.used
 
     def approved() -> list[Any]:
         inside = Values(values).evaluate(gate.deferred)
@@ -49,15 +40,27 @@ def by_branching(
         return inside.put(gate.results, [*updates, *state]).evaluate(gate.tail).of(defined)
 
     def withheld() -> list[Any]:
-        avals = [slot.aval for slot in given.updates]
-        zeros = [lax.full(a.shape, -0.0, a.dtype, sharding=a.sharding) for a in avals]
-        results = map(_typed_as, [*zeros, *values.of(given.old_state)], gate.results)
-        inside = Values(values).put(gate.results, results).evaluate(gate.tail)
+        inside, wanted = Values(values), {slot for slot in defined if slot not in old_of}
+        for node in reversed(gate.tail):
+            wanted.update(node.ins if node.outs[0] in wanted else ())
+        olds = [None] * len(given.updates) + values.of(given.old_state)
+        for slot, old in zip(gate.results, olds, strict=True):
+            if slot in wanted:
+                inside[slot] = _typed_as(_no_change(slot.aval) if old is None else old, slot)
+        inside.evaluate(node for node in gate.tail if node.outs[0] in wanted)
         return [_typed_as(inside[old_of.get(slot, slot)], slot) for slot in defined]
 
-    # JAX drops the results that nothing uses, such as the updates themselves.
-    values.put(defined, lax.cond(outcome.apply, approved, withheld))
+    # XLA would copy the state first: for a selection if it is updated in place, else for a branch.
+    if in_place:
+        values.put(defined, lax.cond(outcome.apply, approved, withheld))
+    else:
+        values.put(defined, map(choose, itertools.repeat(outcome.apply), approved(), withheld()))
     return defined
+
+
+def _no_change(aval: Any) -> Any:
+    split = _versions.is_split_by_type(aval)
+    return lax.full(aval.shape, -0.0, aval.dtype, sharding=aval.sharding if split else None)
 
 
 def put_back(pair: Pair, old: Any, new: Any, outcomes: Mapping[Node, Outcome]) -> Any:
@@ -66,7 +69,11 @@ def put_back(pair: Pair, old: Any, new: Any, outcomes: Mapping[Node, Outcome]) -
         if pair.owner not in (None, owner):
             continue
         keep = outcome.keep
-        if pair.owner is None and is_inexact(new):
+        if pair.role == CLOCK:
+            # Put back, it may bring the same batch for ever. Code that does not know of the guard
+            # may also count on one step for each call.
+            keep = keep | outcome.repeated | owner.params["tag"].optimizer.supervisor.automatic
+        elif pair.owner is None and is_inexact(new):
             sound = ~measure.spoiled(new, old).any()
             keep = keep | sound if pair.role == CARRY else keep
             keep &= sound | ~outcome.sanitize
@@ -94,4 +101,5 @@ def _proposal(gate: UpdatePlan, values: Values, outcome: Outcome) -> tuple[list[
 def _typed_as(value: Any, slot: Slot) -> Any:
     if jax.typeof(value).dtype != slot.aval.dtype:
         value = jnp.astype(value, slot.aval.dtype)
-    return _versions.vary(value, _versions.varying_axes(slot.aval))
+    axes = _versions.varying_axes(slot.aval)
+    return _versions.vary(value, axes) if axes else value

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard.backends.jax._compile.graph import Slot, Values
+from nanguard.backends.jax._compile.graph import Values
 from nanguard.backends.jax._compile.plan import UpdatePlan
-from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect import measure
-from nanguard.backends.jax._protect.extremes import try_extremes
+from nanguard.backends.jax._protect.suspects import Groups, at_fault
 from nanguard.core import decision, journal, rules
-from nanguard.core.decision import DecisionInput, Verdict
+from nanguard.core.decision import DecisionInput
 from nanguard.core.journal import Journal, Layout
 from nanguard.core.measurements import FATAL, UNFIXABLE, Role
 from nanguard.core.ops import Ops
@@ -61,24 +61,17 @@ class Outcome(NamedTuple):
     keep: Any  # the same for the step's other state, which a loss scaler's overflow may change
     sanitize: Any
     lr_scale: Any
+    repeated: Any  # the step before was bad too
+    notes: Any  # the two flags of `ProtectedOptimizer.take_note`
 
 
-def watched(gate: UpdatePlan) -> Iterator[tuple[Role, str, Slot, Slot | None]]:
-    """What a gate counts besides the loss and the gradients: role, name, tensor, its old value."""
-    given, names = gate.given, gate.tag.update_names
-    for name, old, new in gate.buffers:
-        yield Role.BUFFER, name, new, old
-    for name, new, old in zip(gate.tag.state_names, given.new_state, given.old_state, strict=True):
-        if "hyperparams" in name and is_inexact(new.aval):
-            yield Role.RATE, name.rpartition(".")[2], new, None
-        elif is_inexact(new.aval) and (gate.tag.hand_written or len(new.shape) > gate.lanes):
-            # An optimizer's scalars can be Inf by design, as in a line search.
-            yield Role.RESULT, name, new, old
-    if not gate.tag.hand_written:
-        for at, update in enumerate(given.updates):
-            yield Role.RESULT, names[at], update, given.params[at] if given.params else None
-    for name, weight in zip(names, given.params, strict=False):
-        yield Role.WEIGHT, name, weight, None
+class _Findings(NamedTuple):
+    squares: Any  # of each gradient
+    counts: Any  # a row for each slot of the layout
+    flags: dict[str, Any]  # for `DecisionInput`
+    origin: Any
+    lanes: Any  # those at fault
+    replaced: Any  # the gradients hold NaN that the update does not pass on
 
 
 def mend(
@@ -110,34 +103,55 @@ def mend(
 
 
 def judge(gate: UpdatePlan, values: Values, context: GateContext) -> tuple[Journal, Outcome]:
-    policy, devices = gate.tag.optimizer.policy, context.devices
+    policy, devices, groups = gate.tag.optimizer.policy, context.devices, Groups(gate)
     limit = measure.limit_for(values.of(gate.given.gradients))
     squares = _squares(gate, values, context.scale > 0)
-    doubt = _doubts(gate, values, jnp.sqrt(squares.sum()))
+    doubt = groups.doubt(values, jnp.sqrt(squares.sum()))
+    removed = jnp.isnan(sum(map(measure.sum_of_squares, values.of(gate.cleaned))))
     # The only collective of a healthy step.
-    pooled = devices.mean(jnp.concatenate([squares, context.loss, doubt[None]]))
-    norms, norm = jnp.sqrt(pooled[:-3]), jnp.sqrt(pooled[:-3].sum())
-    loss, has_loss = pooled[-3] / jnp.maximum(pooled[-2], 1), pooled[-2] > 0
-    suspect = context.verify | (pooled[-1] > 0) | ~jnp.isfinite(loss) | ~(norm <= limit)
+    pooled = devices.mean(jnp.concatenate([squares, context.loss, jnp.stack([doubt, removed])]))
+    squares, (total, losses, doubt, removed) = pooled[:-4], pooled[-4:]
+    loss, has_loss = total / jnp.maximum(losses, 1), losses > 0
+    sound = jnp.isfinite(loss) & (jnp.sqrt(squares.sum()) <= limit)
 
-    def conclude(counts: Any, origin: Any, bad_lanes: Any) -> tuple[Journal, Outcome]:
-        before, noted = _state(context.journal), norms.astype(jnp.float32)
-        counts = _with_collapsed_scale(context, counts)
-        given = _read(gate, context, counts, loss, has_loss, norm, limit)
-        state, verdict = decision.decide(OPS, policy, before, given)
-        written = journal.write(
-            OPS, _ARRAY_OPS, context.journal, state, given, verdict, noted, counts.ravel(), origin
+    def conclude(found: _Findings) -> tuple[Journal, Outcome]:
+        before, norm = _state(context.journal), jnp.sqrt(found.squares.sum())
+        given = DecisionInput(
+            loss.astype(jnp.float32),
+            has_loss,
+            norm.astype(jnp.float32),
+            overflow=~(norm <= limit),
+            clipped=bool(gate.given.unclipped),
+            **found.flags,
         )
-        return written, _outcome(verdict, given, bad_lanes, before.lr_scale)
+        state, verdict = decision.decide(OPS, policy, before, given)
+        norms, counts = jnp.sqrt(found.squares).astype(jnp.float32), found.counts.ravel()
+        written = journal.write(
+            OPS, _ARRAY_OPS, context.journal, state, given, verdict, norms, counts, found.origin
+        )
+        # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
+        spared = (verdict.kind > decision.HEALTHY) & found.lanes.any() & ~found.lanes
+        keep = verdict.apply | spared
+        replaced = found.replaced | ((removed > 0) & verdict.apply)
+        notes = jnp.stack([spared.any() & ~verdict.apply, replaced])
+        apply, repeated = keep & ~given.excused, before.streak > 0
+        return written, Outcome(apply, keep, verdict.sanitize, before.lr_scale, repeated, notes)
 
-    # Deciding inside the branches keeps XLA from copying the decision into each of its users.
     lanes = gate.given.gradients[0].shape[: gate.lanes]
-    nothing = np.zeros((len(context.layout.slots), 3), np.int32)
-    return lax.cond(
-        suspect,
-        lambda: conclude(*_examine(gate, values, context, loss, ~(norm <= limit))),
-        lambda: conclude(nothing, 0, np.zeros(lanes, bool)),
+    nothing = _Findings(
+        squares,
+        np.zeros((len(context.layout.slots), 3), np.int32),
+        dict.fromkeys(("nonfinite", "unfixable", "fatal", "excused"), np.False_),
+        np.int32(0),
+        np.zeros(lanes, bool),
+        np.False_,
     )
+    found = lax.cond(
+        context.verify | (doubt > 0) | ~sound,
+        lambda: _examine(gate, groups, values, context, loss, squares),
+        lambda: nothing,
+    )
+    return conclude(found)
 
 
 def _state(written: Journal) -> decision.State:
@@ -147,70 +161,84 @@ def _state(written: Journal) -> decision.State:
 def _squares(gate: UpdatePlan, values: Values, scaled: Any) -> Any:
     """Each gradient's sum of squares, before or after the user's scaling, whichever is worse."""
     measured = functools.cache(lambda slot: measure.sum_of_squares(values[slot]))
-    pairs = zip(gate.unclipped, gate.given.unclipped or gate.given.gradients, strict=True)
-    before, after = (jnp.stack(list(map(measured, side))) for side in zip(*pairs, strict=True))
+    applied = list(gate.given.unclipped or gate.given.gradients)
+    after = jnp.stack(list(map(measured, applied)))
+    if applied == gate.unclipped:
+        return after
+    before = jnp.stack(list(map(measured, gate.unclipped)))
     # A loss scale is no part of the norm: each doubling would look like a spike.
     return jnp.where(scaled & jnp.isfinite(before), after, jnp.maximum(before, after))
 
 
-def _doubts(gate: UpdatePlan, values: Values, norm: Any) -> Any:
-    """Whether anything but the loss and the gradients calls for a closer look."""
-    flags, tried = [jnp.array(False)], try_extremes(gate, values, norm)
-    for role, _, new, old in watched(gate):
-        if new in tried and new not in values:
-            flags.append(measure.spoiled(tried[new]).any())
-        elif role is not Role.WEIGHT:
-            flags.append(_spoiled(gate, values, role, new, old)[1].any())
-    return jnp.stack(flags).any()
-
-
-def _spoiled(
-    gate: UpdatePlan, values: Values, role: Role, slot: Slot, old: Slot | None
-) -> tuple[Any, Any]:
-    """A watched tensor, and which of its elements are at fault."""
-    new, before = values[slot], None if old is None else values[old]
-    if role in (Role.WEIGHT, Role.RATE):
-        return new, jnp.isnan(new)  # Inf can be deliberate: a forbidden transition, no clipping
-    if before is not None and old in gate.given.params and slot in gate.given.updates:
-        new = (before + new).astype(before.dtype)
-    return new, measure.spoiled(new, before)
-
-
 def _examine(
-    gate: UpdatePlan, values: Values, context: GateContext, loss: Any, overflow: Any
-) -> Any:
+    gate: UpdatePlan, groups: Groups, values: Values, context: GateContext, loss: Any, squares: Any
+) -> _Findings:
     """Counts the bad elements of everything, and finds the device and the lanes at fault."""
-    values, devices = Values(values).evaluate(gate.deferred), context.devices
-    gradients = list(_worst_gradients(gate, values))
-    others = {(r, name): _spoiled(gate, values, r, new, old) for r, name, new, old in watched(gate)}
-    absent = (jnp.float32(0), False)
-    found = [(each, measure.spoiled(each)) for each in (loss, *gradients)]
-    found += [others.get(slot, absent) for slot in context.layout.others]
-    counts = jnp.stack([number for each in found for number in measure.count(*each)])
-    counts = devices.largest(counts.reshape(-1, 3))
+    layout, limit = context.layout, measure.limit_for(values.of(gate.given.gradients))
+    gradients = len(gate.given.gradients)
+    rows = [
+        jnp.stack(measure.count(loss, ~jnp.isfinite(loss)))[None],
+        groups.count(values),
+        np.zeros((1, 3), np.int32),  # for the slots of the optimizer's other gates
+    ]
+    places = {suspect[:2]: 1 + at for at, suspect in enumerate(groups.suspects)}
+    order = [*range(1 + gradients), *(places.get(slot, -1) for slot in layout.others)]
+    counts = context.devices.largest(jnp.concatenate(rows)[np.array(order)])
 
+    of_gradients = _has_role(layout, {Role.GRADIENT})[:, None]
+    harmless = of_gradients & np.array([True, False, False])
+    replaced = gate.tag.may_replace_nan & (context.scale == 0) & counts.any()
+    replaced &= ~jnp.where(harmless, 0, counts).any()
+    counts, squares = (
+        jnp.where(replaced, 0, counts),
+        jnp.where(replaced & jnp.isnan(squares), 0, squares),
+    )
+
+    overflow = ~(jnp.sqrt(squares.sum()) <= limit)
     if gate.tag.optimizer.policy.action != "sanitize":
         # A bad gradient spoils the update as a matter of course, which is not worth a mention.
-        explained = counts[: 1 + len(gradients)].any() | (overflow & (not gate.given.unclipped))
-        effects = _has_role(context.layout, {Role.RESULT})[:, None]
-        counts = jnp.where(explained & effects, 0, counts)
+        explained = counts[: 1 + gradients].any() | (overflow & (not gate.given.unclipped))
+        counts = jnp.where(explained & _has_role(layout, {Role.RESULT})[:, None], 0, counts)
 
-    bad_lanes, limit = jnp.array(False), measure.limit_for(gradients)
-    if gate.lanes:
-        masks = [~(jnp.abs(measure.widen(each)) <= limit) for each in gradients]
-        masks += [bad for _, bad in others.values()]
-        lanes = gradients[0].shape[: gate.lanes]
-        rows = [each.reshape(*lanes, -1) for each in masks if each.shape[: gate.lanes] == lanes]
-        bad_lanes = jnp.stack([each.any(axis=-1) for each in rows]).any(axis=0)
-        bad_lanes = devices.largest(bad_lanes.astype(jnp.int32)) > 0
-    return counts, _origin(gate, values, context, limit), bad_lanes
+    def among(roles: Collection[Role]) -> Any:
+        return (counts.any(axis=1) & _has_role(layout, roles)).any()
+
+    # Gradients overflow by design under a loss scale, for as long as that can fall.
+    scaler_overflow = among({Role.GRADIENT}) & (context.scale > 0)
+    nothing_else = scaler_overflow & ~among({Role.LOSS, Role.BUFFER, Role.WEIGHT})
+    excused = nothing_else & rules.scale_can_fall(context.scale)
+    collapsed = nothing_else & ~excused
+    counts = jnp.where(collapsed & _has_role(layout, {Role.SCALE})[:, None], 1, counts)
+    flags = {
+        "nonfinite": counts.any(),
+        "unfixable": among(UNFIXABLE) | scaler_overflow,
+        "fatal": among(FATAL),
+        "excused": excused,
+    }
+    lanes = _bad_lanes(gate, groups, values, context.devices, limit)
+    # Dead weights in some lanes are no reason to end the others.
+    flags["fatal"] &= lanes.all() | ~lanes.any()
+    return _Findings(squares, counts, flags, _origin(gate, values, context, limit), lanes, replaced)
 
 
-def _worst_gradients(gate: UpdatePlan, values: Values) -> Iterator[Any]:
-    """As the optimizer got them, but with the NaN and Inf that clipping may have hidden."""
-    for first, last in zip(gate.unclipped, gate.given.gradients, strict=True):
-        before, after = values[first], values[last]
-        yield after if first is last else jnp.where(jnp.isfinite(before), after, before)
+def _bad_lanes(
+    gate: UpdatePlan, groups: Groups, values: Values, devices: Devices, limit: float
+) -> Any:
+    if not gate.lanes:
+        return np.False_
+    lanes = gate.given.gradients[0].shape[: gate.lanes]
+
+    def by_lane(arrays: list[Any]) -> list[Any]:
+        return [each.reshape(*lanes, -1) for each in arrays if each.shape[: gate.lanes] == lanes]
+
+    gradients = by_lane([measure.widen(each) for each in values.of(gate.unclipped)])
+    # Where the lanes overflow together, at least one has more than its share.
+    share = limit / math.sqrt(math.prod(lanes))
+    bad = ~(jnp.sqrt(sum(jnp.square(each).sum(axis=-1) for each in gradients)) <= share)
+    masks = [at_fault(each, values)[1] for each in groups.suspects]
+    masks += [measure.spoiled(each) for each in values.of(gate.losses)]
+    bad |= jnp.stack([each.any(axis=-1) for each in by_lane(masks)]).any(axis=0)
+    return devices.largest(bad.astype(jnp.int32)) > 0
 
 
 def _has_role(layout: Layout, roles: Collection[Role]) -> np.ndarray:
@@ -237,52 +265,3 @@ def _origin(gate: UpdatePlan, values: Values, context: GateContext, limit: float
     first = -devices.largest(-jnp.where(signs, devices.rank, _NOBODY))
     telling = (first < _NOBODY) & (devices.largest((~signs).astype(jnp.int32)) > 0)
     return jnp.select(list(telling), list(first), 0).astype(jnp.int32)
-
-
-def _scaler_overflow(context: GateContext, counts: Any) -> tuple[Any, Any]:
-    """Whether gradients have overflowed under a loss scale, and whether that is all that is bad."""
-    bad, layout = counts.any(axis=1), context.layout
-    overflow = (bad & _has_role(layout, {Role.GRADIENT})).any() & (context.scale > 0)
-    rest = (bad & _has_role(layout, {Role.LOSS, Role.BUFFER, Role.WEIGHT})).any()
-    return overflow, overflow & ~rest
-
-
-def _with_collapsed_scale(context: GateContext, counts: Any) -> Any:
-    """Counts the loss scale as bad where it is too small to excuse an overflow."""
-    collapsed = _scaler_overflow(context, counts)[1] & ~rules.scale_can_fall(context.scale)
-    return jnp.where(collapsed & _has_role(context.layout, {Role.SCALE})[:, None], 1, counts)
-
-
-def _read(
-    gate: UpdatePlan,
-    context: GateContext,
-    counts: Any,
-    loss: Any,
-    has_loss: Any,
-    norm: Any,
-    limit: float,
-) -> DecisionInput:
-    bad = counts.any(axis=1)
-
-    def among(roles: Any) -> Any:
-        return (bad & _has_role(context.layout, roles)).any()
-
-    scaler_overflow, nothing_else = _scaler_overflow(context, counts)
-    return DecisionInput(
-        loss.astype(jnp.float32),
-        has_loss,
-        norm.astype(jnp.float32),
-        nonfinite=bad.any(),
-        overflow=~(norm <= limit),
-        unfixable=among(UNFIXABLE) | scaler_overflow,
-        fatal=among(FATAL),
-        clipped=bool(gate.given.unclipped),
-        excused=nothing_else & rules.scale_can_fall(context.scale),
-    )
-
-
-def _outcome(verdict: Verdict, given: DecisionInput, bad_lanes: Any, lr_scale: Any) -> Outcome:
-    # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
-    spared = (verdict.kind > decision.HEALTHY) & bad_lanes.any() & ~bad_lanes
-    keep = verdict.apply | spared
-    return Outcome(keep & ~given.excused, keep, verdict.sanitize, lr_scale)

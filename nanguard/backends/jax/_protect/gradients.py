@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._leaves import is_inexact, named_leaves
 from nanguard.backends.jax._thread import GradientCall, remember, thread
+from nanguard.guard.step import replaying
 
 # Above 0 it counts the installations, and -1 is a watched step. It is part of JAX's cache keys, so
 # a function that was traced with other markers, or with none, is traced again.
@@ -24,7 +26,7 @@ class _Automatic:
 
     active = False
     count = 0  # of installations. Each has its own supervisor, which its markers name.
-    # Takes gradients and parameters, until the script is seen to have an optimizer.
+    # Takes gradients and parameters, and guards them if they turn out to be applied by hand.
     guard_hand_written: Callable[[Any, Any], Any] | None = None
 
     def start(self, guard_hand_written: Callable[[Any, Any], Any]) -> None:
@@ -42,7 +44,15 @@ automatic = _Automatic()
 
 def marking_gradients() -> contextlib.AbstractContextManager[object]:
     """A context in which `jax.grad` marks its loss. Under `install`, it does so anyway."""
-    return contextlib.nullcontext() if automatic.active else _marking(-1)
+    return contextlib.nullcontext() if _marking.value else _marking(-1)
+
+
+_fresh_keys = itertools.count(-2, -1)
+
+
+def traced_afresh() -> contextlib.AbstractContextManager[object]:
+    """A context that marks gradients too, and shares no trace with any other."""
+    return _marking(next(_fresh_keys))
 
 
 def on_vjp(vjp: Callable[..., Any], fun: Any, *primals: Any, **options: Any) -> Any:
@@ -67,11 +77,13 @@ def on_vjp(vjp: Callable[..., Any], fun: Any, *primals: Any, **options: Any) -> 
         if _internals.at_top_level() and leaves:
             again = functools.partial(_repeat, vjp, fun, primals, options)
             remember(GradientCall([shapes], lambda: float(loss.real), leaves[0], None, again))
+        else:
+            markers.show_loss(loss, shapes)
+            markers.mark(markers.GRADIENTS, None, named_leaves(gradients)[1])
+        if automatic.guard_hand_written is None or thread.user_guarded or replaying():
             return gradients
-        markers.show_loss(loss, shapes)
-        markers.mark(markers.GRADIENTS, None, named_leaves(gradients)[1])
-        if automatic.guard_hand_written is None or thread.user_guarded or len(primals) > 1:
-            return gradients
+        if len(primals) > 1:
+            return automatic.guard_hand_written(gradients, params)
         return (automatic.guard_hand_written(gradients[0], params),)
 
     return (loss, pull_back_and_show, *aux)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from nanguard.backends.jax._versions import is_split_by_type
+from nanguard.backends.jax._versions import is_split_by_type, typeof
 from nanguard.core import rules
 
 
 def widen(array: Any) -> Any:
     """As real numbers of at least 32 bits."""
+    if isinstance(array, jax.core.Tracer) and array.dtype == np.float32:
+        return array  # This is asked for each gradient of a step that is being compiled.
     array = jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array)
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
@@ -33,9 +37,10 @@ def limit_for(gradients: Iterable[Any]) -> float:
 def sum_of_squares(array: Any) -> Any:
     """NaN or Inf if any element is, or if they are too large: the one pass of a healthy step."""
     array = widen(array)
-    if jax.default_backend() == "cpu" and not is_split_by_type(array):
+    if jax.default_backend() == "cpu" and not is_split_by_type(typeof(array)):
         # XLA's CPU backend would write the squares to memory before it summed them.
-        return jnp.tensordot(array, array, array.ndim)
+        axes = tuple(range(array.ndim))
+        return jax.lax.dot_general(array, array, ((axes, axes), ((), ())))
     return jnp.sum(array * array)
 
 
@@ -58,14 +63,28 @@ def spoiled(new: Any, old: Any = None) -> Any:
     return bad & (jnp.isfinite(old) | (jnp.isnan(new) & ~jnp.isnan(old)))
 
 
-def count(array: Any, where: Any) -> Any:
+def count(array: Any, where: Any, axes: Sequence[int] | None = None) -> Any:
     """The NaN, +inf and -inf among the chosen elements."""
     real = jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array
     kinds = (jnp.isnan(real), real > 0, real < 0)
     flags = tuple((where & kind).astype(jnp.int32) for kind in kinds)
     # One reduction of three operands compiles to one kernel, and so three times as fast.
     zeros = (jnp.int32(0),) * 3
-    return jax.lax.reduce(flags, zeros, _add_each, range(jnp.ndim(array)))
+    return jax.lax.reduce(flags, zeros, _add_each, axes or range(jnp.ndim(array)))
+
+
+def count_parts(vector: Any, where: Any, sizes: Sequence[int]) -> Any:
+    """`count` for each part of a vector, as the rows of a matrix."""
+    block = math.gcd(*sizes)
+    rows = jnp.stack(count(vector.reshape(-1, block), where.reshape(-1, block), [1]), axis=1)
+    if len(rows) == len(sizes):
+        return rows
+    ends = np.cumsum(sizes, dtype=np.int32) // block
+    if len(rows) <= 1 << 16:
+        parts = np.searchsorted(ends, np.arange(len(rows)), "right").astype(np.int32)
+    else:  # too many to keep in the program
+        parts = jnp.searchsorted(ends, jnp.arange(len(rows)), "right")
+    return jax.ops.segment_sum(rows, parts, len(sizes), indices_are_sorted=True)
 
 
 def _add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:

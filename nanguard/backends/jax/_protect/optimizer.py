@@ -36,13 +36,13 @@ class Model:
         self._by_weight[self._id] = self
 
     @classmethod
-    def of(cls, weights: Sequence[Any]) -> Model:
-        """The model whose last update has returned these weights, or else a new one."""
+    def known(cls, weights: Sequence[Any]) -> Model | None:
+        """The model whose last update has returned one of these weights."""
         for weight in weights:
-            known = cls._by_weight.get(id(weight))
-            if known is not None and known._weight is not None and known._weight() is weight:
-                return known
-        return cls()
+            found = cls._by_weight.get(id(weight))
+            if found is not None and found._weight is not None and found._weight() is weight:
+                return found
+        return None
 
 
 class ProtectedOptimizer:
@@ -112,7 +112,7 @@ class ProtectedOptimizer:
             self.supervisor.say_once(
                 "replaced",
                 "the gradients hold NaN, which the script keeps out of its update itself. "
-                "The loss is finite, so such updates run",
+                "Such an update runs, as long as nothing else in the step is bad",
             )
 
     def __repr__(self) -> str:

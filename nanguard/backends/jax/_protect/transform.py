@@ -51,7 +51,7 @@ class GuardedTransform:
     def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
         if self._supervisor.on_init(leaves):
-            key, model = _signature(names, leaves), Model.of(leaves)
+            key, model = _signature(names, leaves), Model.known(leaves) or Model()
             self._models[key] = model
             if key in self._optimizers:
                 self._optimizers[key].start_model(model)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
+from jax.core import Tracer
 
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.jax._versions import typeof
@@ -61,6 +63,8 @@ def select(apply: Any, updates: Any, new_state: Any, old_state: Any) -> list[Any
 
 
 def choose(flag: Any, new: Any, old: Any) -> Any:
+    if not flag.ndim and isinstance(old, Tracer) and typeof(new) == typeof(old):
+        return lax.select(flag, new, old)  # which is traced several times as fast
     if jnp.shape(new)[: flag.ndim] != flag.shape:
         flag = flag.all()
     flag = flag.reshape(flag.shape + (1,) * (jnp.ndim(new) - flag.ndim))

@@ -1,0 +1,224 @@
+"""Looks at what an update would write, at a cost that does not grow with the number of tensors.
+
+An optimizer does the same to every tensor. So the tensors are grouped by the expression that makes
+them, and each expression is compiled once: on three numbers in a healthy step, and on the group's
+tensors laid end to end in a suspect one.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nanguard.backends.jax import _versions
+from nanguard.backends.jax._compile import markers
+from nanguard.backends.jax._compile.graph import Node, Slot, Values
+from nanguard.backends.jax._compile.plan import UpdatePlan
+from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._protect import measure
+from nanguard.core.measurements import Role
+
+# Tensors are joined up to this many elements, which bounds the memory for their copies.
+_MOST_JOINED = 1 << 21
+
+
+class Suspect(NamedTuple):
+    """A tensor whose bad elements are counted."""
+
+    role: Role
+    name: str
+    new: Slot
+    old: Slot | None = None  # what it was before; for a gradient, before any clipping
+    added: bool = False  # `new` is an update, and `old` the weight that it is added to
+
+
+def watched(gate: UpdatePlan) -> Iterator[Suspect]:
+    """What a gate counts besides the loss and the gradients."""
+    given, names = gate.given, gate.tag.update_names
+    for name, old, new in gate.buffers:
+        yield Suspect(Role.BUFFER, name, new, old)
+    for name, new, old in zip(gate.tag.state_names, given.new_state, given.old_state, strict=True):
+        if "hyperparams" in name and is_inexact(new.aval):
+            yield Suspect(Role.RATE, name.rpartition(".")[2], new)
+        elif is_inexact(new.aval) and (gate.tag.hand_written or len(new.shape) > gate.lanes):
+            # An optimizer's scalars can be Inf by design, as in a line search.
+            yield Suspect(Role.RESULT, name, new, old)
+    for at, update in enumerate(() if gate.tag.hand_written else given.updates):
+        weight = given.params[at] if given.params else None
+        yield Suspect(Role.RESULT, names[at], update, weight, added=weight is not None)
+    for name, weight in zip(names, given.params, strict=False):
+        yield Suspect(Role.WEIGHT, name, weight)
+
+
+def at_fault(suspect: Suspect, values: Values) -> tuple[Any, Any]:
+    """The tensor, and which of its elements are at fault."""
+    new, old = values[suspect.new], None if suspect.old is None else values[suspect.old]
+    if suspect.role in (Role.WEIGHT, Role.RATE):
+        return new, jnp.isnan(new)  # Inf can be deliberate: a forbidden transition, no clipping
+    if suspect.role is Role.GRADIENT:  # with the NaN and Inf that clipping may have hidden
+        new = new if old is None else jnp.where(jnp.isfinite(old), new, old)
+        return new, measure.spoiled(new)
+    if suspect.added:
+        new = (old + new).astype(suspect.old.aval.dtype)  # type: ignore[union-attr]
+    return new, measure.spoiled(new, old)
+
+
+class _Member(NamedTuple):
+    place: int  # among the suspects
+    suspect: Suspect
+    nodes: list[Node]  # the deferred ones that make it
+    arrays: list[Slot]  # what those start from
+
+
+class Groups:
+    """A gate's suspects, by the expression that makes them. Those of its gradients come first."""
+
+    def __init__(self, gate: UpdatePlan) -> None:
+        gradients = zip(gate.tag.optimizer.names, gate.given.gradients, gate.unclipped, strict=True)
+        self.suspects = [
+            *(Suspect(Role.GRADIENT, n, g, None if g is old else old) for n, g, old in gradients),
+            *watched(gate),
+        ]
+        self._gate, self._deferred = gate, set(gate.deferred)
+        self._stored = {*gate.given.old_state, *gate.given.params}
+        self._numbers: dict[Hashable, int] = {}
+        self._scalar = functools.cache(self._scalar_number)
+        self._groups: dict[Hashable, list[_Member]] = {}
+        for place, suspect in enumerate(self.suspects):
+            member, seen = _Member(place, suspect, [], []), dict[Slot, int]()
+            roots = [self._describe(each, member, seen) for each in suspect[2:4] if each]
+            key = suspect.role, suspect.added, *roots
+            self._groups.setdefault(key, []).append(member)
+
+    def doubt(self, values: Values, norm: Any) -> Any:
+        """Whether anything but the loss and the gradients calls for a closer look.
+
+        A deferred update works element by element, and is at its worst for gradients of 0 and of
+        the whole norm, with empty state. Those show a bad rate, a zero epsilon and an overflow.
+        """
+        flags = [jnp.array(False)]
+        for members in self._groups.values():
+            first = members[0]
+            if first.nodes:
+                tried = self._evaluate(first, values, self._extremes(members, values, norm), 3)
+                flags.append(measure.spoiled(tried[first.suspect.new]).any())
+            elif first.suspect.role not in (Role.WEIGHT, Role.GRADIENT):
+                flags += [at_fault(each.suspect, values)[1].any() for each in members]
+        return jnp.stack(flags).any()
+
+    def count(self, values: Values) -> Any:
+        """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
+        join = functools.cache(lambda slots: _end_to_end(values.of(slots)))
+        places, rows = [], []
+        for run in (run for members in self._groups.values() for run in _runs(members)):
+            first, sizes = run[0], [math.prod(each.suspect.new.shape) for each in run]
+            places += [each.place for each in run]
+            if len(run) == 1:
+                whole = Values(values).evaluate(first.nodes)
+                rows.append(jnp.stack(measure.count(*at_fault(first.suspect, whole)))[None])
+            else:
+                columns = map(join, zip(*(each.arrays for each in run), strict=True))
+                joined = self._evaluate(first, values, list(columns), sum(sizes))
+                rows.append(measure.count_parts(*at_fault(first.suspect, joined), sizes))
+        return jnp.concatenate(rows)[np.argsort(places)]
+
+    def _extremes(self, members: list[_Member], values: Values, norm: Any) -> list[Any]:
+        found = []
+        for column in zip(*(each.arrays for each in members), strict=True):
+            kind, size = self._kind(column[0]), norm
+            if kind == "other":
+                size = jnp.sqrt(sum(measure.sum_of_squares(values[each]) for each in column))
+            numbers = np.array([0, 1, -1], np.float32) * (0 if kind == "stored" else size)
+            found.append(jnp.asarray(numbers).astype(column[0].aval.dtype))
+        return found
+
+    def _evaluate(self, member: _Member, values: Values, arrays: list[Any], size: int) -> Values:
+        """The member's expression, on vectors in the place of its arrays."""
+        inside = Values().put(member.arrays, arrays)
+        for node in member.nodes:
+            operands = [inside[each] if each.shape else values[each] for each in node.ins]
+            inside[node.outs[0]] = _bind(node, operands, size)
+        for slot in member.suspect[2:4]:
+            if slot is not None and slot not in inside:
+                inside[slot] = values[slot]
+        return inside
+
+    def _describe(self, slot: Slot, member: _Member, seen: dict[Slot, int]) -> int:
+        """A number that stands for the slot's expression. It fills in `member` on its way."""
+        if slot not in seen:
+            node = slot.maker
+            if node in self._deferred and node is not None:
+                parts = [
+                    self._describe(each, member, seen) if each.shape else self._scalar(each)
+                    for each in node.ins
+                ]
+                key: Hashable = (_operation(node), *parts)
+                member.nodes.append(node)
+            else:
+                key = len(member.arrays), slot.aval.dtype, self._kind(slot)
+                member.arrays.append(slot)
+            seen[slot] = self._numbers.setdefault(key, len(self._numbers))
+        return seen[slot]
+
+    def _scalar_number(self, slot: Slot, depth: int = 4) -> int:
+        """The same for equal scalars, such as a rate that is converted anew for each tensor."""
+        node = slot.maker
+        key: Hashable = (
+            (slot.aval.dtype, np.asarray(slot.value).tobytes()) if slot.constant else slot
+        )
+        if depth and node and len(node.outs) == 1 and not any(each.shape for each in node.ins):
+            key = (_operation(node), *(self._scalar(each, depth - 1) for each in node.ins))
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _kind(self, slot: Slot) -> str:
+        if slot in self._stored:
+            return "stored"
+        return "gradient" if slot.maker and slot.maker.kind == markers.ENTER else "other"
+
+
+def _operation(node: Node) -> Hashable:
+    if node.op == "broadcast_in_dim":
+        return node.op
+    params = node.unsharded_params.items()
+    return node.op, *((k, v if isinstance(v, Hashable) else id(v)) for k, v in params)
+
+
+def _runs(members: list[_Member]) -> Iterator[list[_Member]]:
+    """Splits a group into what may be joined. A sharded tensor would have to be gathered."""
+    run: list[_Member] = []
+    total = 0
+    for member in sorted(members, key=lambda each: math.prod(each.suspect.new.shape)):
+        size, avals = math.prod(member.suspect.new.shape), [each.aval for each in member.arrays]
+        if not 0 < 8 * size <= _MOST_JOINED or any(map(_versions.is_split_by_type, avals)):
+            yield [member]
+            continue
+        if total + size > _MOST_JOINED:
+            yield run
+            run, total = [], 0
+        run.append(member)
+        total += size
+    if run:
+        yield run
+
+
+def _end_to_end(arrays: Sequence[Any]) -> Any:
+    """Neighbours with the same rows are joined as they are, which saves an operation for each."""
+    runs = itertools.groupby(arrays, lambda each: np.shape(each) and (0, *np.shape(each)[1:]))
+    blocks = [lax.concatenate([*run], 0) if rows else jnp.stack([*run]) for rows, run in runs]
+    return jnp.concatenate([each.ravel() for each in blocks])
+
+
+def _bind(node: Node, operands: list[Any], size: int) -> Any:
+    if node.op == "broadcast_in_dim":
+        return jnp.broadcast_to(operands[0], (size,))
+    axes = frozenset().union(*(_versions.varying_axes(jax.typeof(each)) for each in operands))
+    operands = [_versions.vary(each, axes) for each in operands]
+    return node.eqn.primitive.bind(*operands, **node.unsharded_params)
