@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _OWN = Path(__file__).resolve().parent.parent
 _DEMO_SCRIPT = _OWN / "cli" / "demo_train.py"  # plays the part of a user's code
@@ -61,6 +62,17 @@ def site_among(frames: Iterable[tuple[str, int, str]]) -> Site | None:
             installed = Site(file, line, call)
         call = function
     return installed
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A running function's variables, read without keeping their values alive."""
+    table = frame.f_locals
+    found = dict(table)
+    # Before Python 3.13 the frame keeps that copy, and with it a batch or a model, until it ends.
+    is_copy = type(table) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(table) <= 3 and sys.gettrace() is None:
+        table.clear()
+    return found
 
 
 def is_user_file(file: str) -> bool:

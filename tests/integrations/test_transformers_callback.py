@@ -19,6 +19,12 @@ from nanguard.patching import patches
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 BATCH, ROW = 3, 1
+# The option has been renamed.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if name in TrainingArguments.__dataclass_fields__
+)
 DEVICE = os.environ["TEST_DEVICE"]
 
 
@@ -82,7 +88,7 @@ def assert_same(one, other):
         {},
         {"max_grad_norm": 0},
         {"gradient_accumulation_steps": 2},
-        {"activation_checkpointing": True},
+        {CHECKPOINTING: True},
     ],
     ids=str,
 )
@@ -223,13 +229,14 @@ SCRIPT = """
 
     data = [{"x": torch.tensor([float(index != 5)])} for index in range(12)]
     arguments = TrainingArguments(
-        "results", per_device_train_batch_size=4, train_sampling_strategy="sequential",
+        "results", per_device_train_batch_size=4,
         num_train_epochs=1, use_cpu=True, disable_tqdm=True, report_to="none",
     )
     for own in (False, True):
         model, guard = Model(), Guard()
         optimizer = guard.protect(torch.optim.Adam(model.parameters()), model) if own else None
         trainer = Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
         trainer.train()
         assert trainer.state.log_history[-1]["nanguard/bad_steps"] == 1
         assert len(guard.incidents) == own and model.linear.weight.isfinite().all()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType, ModuleType
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanguard.core.sites import is_user_file
+from nanguard.core.sites import is_user_file, locals_of
 
 _MOST_ITEMS, _MOST_VARIABLES, _DEPTH = 16, 5000, 3
+_MODULES_OWN = frozenset(vars(torch.nn.Module()))
 _OPAQUE = (type, ModuleType, torch.Tensor, torch.optim.Optimizer)
 
 
@@ -32,7 +32,11 @@ def visible_variables() -> list[Variable]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file(file := frame.f_code.co_filename):
-            level = [(name, value) for name, value in _locals_of(frame) if name not in found]
+            level = [
+                (name, value)
+                for name, value in locals_of(frame).items()
+                if name not in found and not name.startswith("__")
+            ]
             for _ in range(_DEPTH):
                 found.update((name, Variable(name, value, file)) for name, value in level)
                 fresh = {id(value): (name, value) for name, value in level if id(value) not in seen}
@@ -41,16 +45,6 @@ def visible_variables() -> list[Variable]:
                 del level[_MOST_VARIABLES:]
         frame = frame.f_back
     return list(found.values())
-
-
-def _locals_of(frame: FrameType) -> list[tuple[str, Any]]:
-    table = frame.f_locals
-    pairs = [(name, value) for name, value in list(table.items()) if not name.startswith("__")]
-    # Before Python 3.13 the frame keeps this copy, and with it a batch's tensors, until it ends.
-    is_copy = type(table) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.getrefcount(table) <= 3 and sys.gettrace() is None:
-        table.clear()
-    return pairs
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -65,6 +59,3 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             attributes = {k: v for k, v in attributes.items() if k not in _MODULES_OWN}
             attributes.update(value.named_children())
         yield from ((f"{name}.{key}", each) for key, each in attributes.items())
-
-
-_MODULES_OWN = frozenset(vars(torch.nn.Module()))
