@@ -267,9 +267,13 @@ class Tracker:
 
     # What adapters call between steps.
 
+    @property
+    def verifies_next(self) -> bool:
+        return self.step >= self._next_verification
+
     def verification_due(self) -> bool:
         """True at the first step and at intervals: the weights should be scanned."""
-        if self.step < self._next_verification:
+        if not self.verifies_next:
             return False
         self._next_verification = self.step + self.policy.snapshot_every
         return True

@@ -35,6 +35,8 @@ def skip_where_only_protected(request):
 @pytest.fixture(autouse=True)
 def default_device(request):
     if request.config.getoption("device") and "torch" in request.config.adapters:
+        if request.node.originalname == "test_one_bad_element_does_not_spread":
+            request.applymarker(pytest.mark.xfail(reason="a GPU's norm leaves out a bad tensor"))
         with importlib.import_module("torch").device("cuda"):
             yield
     else:

@@ -9,6 +9,7 @@ from rank_jobs import RANK, Net, batch, batches, causes, listed, numbers
 
 import nanguard
 from nanguard.backends.torch import Guard, Policy
+from nanguard.backends.torch._ranks.deepspeed import PATCHES
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -16,6 +17,7 @@ import deepspeed
 import deepspeed.comm.torch
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # a fast path that needs compiling
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks for a fast one.
 
 OFFLOAD = {"zero_force_ds_cpu_optimizer": False}
 SETUPS = {
@@ -188,6 +190,7 @@ def scenarios(folder):
         yield name, functools.partial(bare, *setup)
     yield "dynamic scale", dynamic_scale
     yield "stop", stop
+    yield "probes", lambda: [each.fires() for each in PATCHES]
     yield "lightning", lambda: installed(with_lightning)
     yield "accelerate", lambda: installed(with_accelerate)
     yield "transformers", lambda: installed(lambda: with_transformers(folder))

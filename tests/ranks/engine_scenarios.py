@@ -96,7 +96,9 @@ def averaged_by_hand():
     guard, model = Guard(), Net()
     optimizer = guard.protect(torch.optim.SGD(model.parameters(), 0.01), model)
     for each in batches(True):
-        update(model, optimizer, each, lambda: [dist.all_reduce(p.grad) for p in model.parameters()])
+        update(
+            model, optimizer, each, lambda: [dist.all_reduce(p.grad) for p in model.parameters()]
+        )
     return listed(guard.incidents), numbers(model.parameters())
 
 

@@ -24,12 +24,14 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.norm, self.last = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1d(4, affine=False)
 
     def forward(self, x, shift=0.0, root=1.0):
         hidden = self.first(x.to(self.last.bias.dtype))
         penalty = (root * hidden.float().square().mean()).sqrt()
-        return {"loss": self.last(self.norm(hidden)).float().square().mean() + penalty + shift}
+        normal = self.norm(hidden.to(self.norm.running_mean.dtype)).to(hidden.dtype)
+        return {"loss": self.last(normal).float().square().mean() + penalty + shift}
 
 
 def batch(seed, poison=False):

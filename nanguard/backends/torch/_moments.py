@@ -9,6 +9,8 @@ PROTECT = Moment("an optimizer is protected")
 # One for each method, since a subclass of `GradScaler` may override either alone.
 SCALER_METHODS = {name: Moment(PROTECT.description) for name in ("scale", "step")}
 BUFFERS = Moment("a model with buffers is protected")
+# Apart from `PROTECT`, whose probes may run inside a script and must import nothing large.
+GRAPHS, DEEPSPEED = Moment(PROTECT.description), Moment(PROTECT.description)
 ROLLBACKS = Moment("an optimizer is protected by a policy with rollbacks")
 INSTALL = Moment("`nanguard.install` or `nanguard run` starts")
 OPTIMIZER_CLASS = Moment("`nanguard.install` or `nanguard run` meets a class of optimizer")

@@ -15,11 +15,13 @@ import torch
 
 from nanguard.backends.torch import _auto
 from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
+from nanguard.backends.torch._device import graphs
 from nanguard.backends.torch._explain.flight import patches as flight
 from nanguard.backends.torch._explain.tracing import on_engine_call
 from nanguard.backends.torch._internals import intercept, versions
 from nanguard.backends.torch._moments import (
     BUFFERS,
+    GRAPHS,
     INSTALL,
     OPTIMIZER_CLASS,
     PROTECT,
@@ -34,6 +36,7 @@ from nanguard.backends.torch._protect.buffers import on_use
 from nanguard.backends.torch._protect.side_state import averages
 from nanguard.backends.torch._protect.side_state.scheduler import on_plateau_step
 from nanguard.backends.torch._protect.step import guarded_step
+from nanguard.backends.torch._ranks import deepspeed  # noqa: F401  (It has a table of its own.)
 from nanguard.backends.torch._ranks.observer import on_new_wrapper
 from nanguard.guard.replay.sandbox import unless_replaying
 from nanguard.patching.patches import Patch, table
@@ -84,6 +87,11 @@ def _wrap_for_ranks() -> None:
         torch.nn.parallel.DistributedDataParallel()
 
 
+def _call_graph(name: str) -> None:
+    with contextlib.suppress(TypeError):
+        getattr(torch.cuda.CUDAGraph, name)()
+
+
 # `__setstate__` makes copies and loads pickles.
 _CONSTRUCTORS: dict[str, Callable[[], None]] = {"__init__": _train, "__setstate__": _copy}
 
@@ -104,6 +112,20 @@ PATCHES = table(
         PROTECT,
         "A model that is wrapped after some updates must from then on be judged by all ranks.",
         _wrap_for_ranks,
+    ),
+    *(
+        Patch(
+            f"torch.cuda:CUDAGraph.{name}",
+            hook,
+            GRAPHS,
+            "A graph's replay runs no Python of the step's, and its bad steps must be reported.",
+            functools.partial(_call_graph, name),
+        )
+        for name, hook in (
+            ("capture_begin", graphs.on_capture_begin),
+            ("capture_end", graphs.on_capture_end),
+            ("replay", graphs.on_replay),
+        )
     ),
     # On the class, since a wrapper on a scaler would be pickled along with it.
     Patch(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from typing import Any, Protocol
 import torch
 
 from nanguard.backends.torch import _internals, _moments
+from nanguard.backends.torch._arrays.device import capturing
+from nanguard.backends.torch._device.gate import catch_up
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._explain.update import UpdateReplay
 from nanguard.backends.torch._internals import versions
@@ -65,7 +68,9 @@ class TorchSupervisor(Supervisor):
 
     def adopt(self, optimizer: torch.optim.Optimizer, models: Sequence[torch.nn.Module]) -> None:
         """Becomes the optimizer's supervisor, in place of any other."""
-        for moment in (_moments.PROTECT, *_moments.SCALER_METHODS.values()):
+        for moment in (_moments.PROTECT, _moments.GRAPHS, _moments.DEEPSPEED):
+            moment.apply(self)
+        for moment in _moments.SCALER_METHODS.values():
             moment.apply(self)
         protected = protected_of(optimizer)
         if protected is not None and protected.supervisor is self:
@@ -81,9 +86,18 @@ class TorchSupervisor(Supervisor):
         """Stops guarding the optimizer, and leaves it out of `state_dict`."""
         protected = protected_of(optimizer)
         if protected is not None and protected.supervisor is self:
+            self.poll_without_raising()
             protected.close()
             unwrap_step(optimizer)
             self.drop(protected.tracker)
+
+    def poll(self) -> None:
+        """Only the thread that trains may replay a step, and not in the middle of an update."""
+        for protected in [each for each in list(self._protected) if each.unread.steps]:
+            is_ours = protected.backward.training_thread == threading.get_ident()
+            busy = thread.updating or replaying() or _internals.inside_backward()
+            if is_ours and not (busy or capturing()):
+                explain.unlogged(catch_up, protected)
 
     def close(self) -> bool:
         """The script may have dropped its last batch."""

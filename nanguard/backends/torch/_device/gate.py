@@ -16,21 +16,25 @@ from nanguard.backends.torch._device.summary import Summary
 from nanguard.backends.torch._device.unread import Scratch, Sent, UnreadStep
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import versions
+from nanguard.backends.torch._protect.buffers import keep_others
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import in_process_group
+from nanguard.backends.torch._protect.side_state import statistics
+from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
 from nanguard.core.decision import Decision
 from nanguard.core.measurements import Fault, Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.core.sites import current_site
-from nanguard.guard.interfaces import Gate
+from nanguard.guard.interfaces import Gate, Replayable
 from nanguard.patching.patches import shadowed
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 # Times a norm within the limit, this is still finite, also after any momentum.
 _LARGEST_RATE = 1e3
+_INPUTS_EVERY = 16  # steps
 
 
 def takes_a_flag(optimizer: torch.optim.Optimizer) -> bool:
@@ -38,19 +42,18 @@ def takes_a_flag(optimizer: torch.optim.Optimizer) -> bool:
     return fused and versions.HAS_EVENTS
 
 
-def may_decide_on_device(protected: ProtectedOptimizer, optimizer: torch.optim.Optimizer) -> bool:
+def may_decide_on_device(protected: ProtectedOptimizer) -> bool:
     """Only where a skip is all that can be due, and hearing of it a step later does no harm."""
     tracker, policy = protected.tracker, protected.tracker.policy
     only_skips = policy.action == "skip" and policy.spike in ("warn", "ignore")
     may_stop = policy.rollbacks or policy.patience == 1 or policy.max_bad_fraction < 0.01
     # Another optimizer would move weights that the explanation needs.
     alone = len(protected.peers) == 1 and not in_process_group()
+    alone = alone and not statistics.are_in_use()
     # The flag does not keep fused SGD from taking its first momentum for initialised.
-    settled = not (tracker.state.recent_bad or tracker.verifies_next) and tracker.baseline.updates
-    traced = thread.recorder is not None or protected.supervisor.wants_trace(tracker.step + 1)
-    return bool(only_skips and not may_stop and alone and settled and not traced) and takes_a_flag(
-        optimizer
-    )
+    settled = tracker.baseline.updates and not (tracker.state.recent_bad or tracker.verifies_next)
+    explainable = thread.recorder is None and protected.unread.inputs.last is not False
+    return bool(only_skips and not may_stop and alone and settled and explainable)
 
 
 class DeviceGate(TorchGate):
@@ -58,6 +61,7 @@ class DeviceGate(TorchGate):
 
     _ahead: MeasuredStep | Reading | None = None
     _flag: torch.Tensor | None = None
+    _unread: UnreadStep | None = None
 
     def admit(self, loss: Any = None) -> bool:
         self._loss = loss
@@ -71,11 +75,18 @@ class DeviceGate(TorchGate):
             return super().finish()
         protected = self.protected
         step = UnreadStep(self._reading, Sent.start(self._after_update()), current_site())
-        if not step.sent.arrival.query():
-            protected.unread.add(step._replace(aside=protected.explainer.set_aside()))
+        if protected.unread.inputs.last and not step.sent.arrival.query():
+            self._unread = step
             return None
         self._step, pending = judge(protected, step)
         return pending
+
+    def after_no_incident(self) -> None:
+        unread, log = self.protected.unread, self.protected.explainer.set_aside()
+        if self._unread is not None:
+            unread.add(self._unread._replace(aside=log))
+        if not unread.inputs.last or self.protected.tracker.step % _INPUTS_EVERY == 0:
+            unread.inputs.note(log)
 
     def close(self) -> None:
         if self._flag is not None:
@@ -109,17 +120,19 @@ class DeviceGate(TorchGate):
             _restore_where(self._flag.bool(), self._pairs, protected.unread.scratch)
         for buffers in protected.buffers:
             buffers.keep()
-        if protected.scaler is not None:  # The scale must not fall where the batch was at fault.
+        keep_others()
+        if protected.scaler is not None and (beside := self._summary.beside) is not None:
+            # The scale must not fall where the batch was at fault.
             for flag in _internals.scaler_state(protected.scaler, self.optimizer)[1:]:
-                flag.masked_fill_(self._summary.beside.isnan(), 0)
+                flag.masked_fill_(beside.isnan(), 0)
         return self._joined
 
 
 class _Hindsight(Gate):
     """Shows the tracker a step that is over. Nothing is left to mend or to undo."""
 
-    def __init__(self, protected: ProtectedOptimizer, step: MeasuredStep, withheld: bool) -> None:
-        self._protected, self._step, self._withheld = protected, step, withheld
+    def __init__(self, protected: ProtectedOptimizer, step: MeasuredStep) -> None:
+        self._protected, self._step = protected, step
 
     def measure(self, verify_weights: bool) -> Measurements:
         found = self._step.measurements
@@ -131,7 +144,8 @@ class _Hindsight(Gate):
         return found
 
     def dead_weights(self) -> Sequence[Fault]:
-        return self._protected.meter.dead_weights(self._protected.optimizer())
+        optimizer = self._protected.optimizer()
+        return () if optimizer is None else self._protected.meter.dead_weights(optimizer)
 
     def on_incident(self, measurements: Measurements, decision: Decision) -> None: ...
 
@@ -152,10 +166,13 @@ def judge(
 ) -> tuple[MeasuredStep, PendingIncident | None]:
     """Counts the step. Where host and device differ, what the device has done is reported."""
     tracker, (step, withheld) = protected.tracker, unread.read()
-    pending = tracker.finish(tracker.admit(_Hindsight(protected, step, withheld)))
+    pending = tracker.finish(tracker.admit(_Hindsight(protected, step)))
     tracker.skipped = withheld
     if pending is not None and pending.action != "raise" and not step.measurements.clipped:
         pending.action = "skip" if withheld else "warn"
+        protected.surroundings.after_skip(step.measurements.loss)
+    elif protected.surroundings.sums.waiting and not withheld:
+        protected.surroundings.after_good_update(protected.supervisor.say_once)
     return step, pending
 
 
@@ -171,15 +188,17 @@ def catch_up(protected: ProtectedOptimizer, leave: int = 0) -> None:
 
 def _source(
     protected: ProtectedOptimizer, step: MeasuredStep, pending: PendingIncident, unread: UnreadStep
-) -> Any:
+) -> Replayable | None:
     if unread.aside is None:
         return None
     with explain.paused():  # The next forward pass may have changed them since.
         earlier = [pair for each in protected.buffers for pair in each.earlier()]
     culprit = step.culprit.call if step.culprit else None
     calls = [each.call for each in step.passes]
-    update = explain.BadUpdate(calls, culprit, None, False, earlier, None)
-    return protected.explainer.after_incident(pending, update, aside=unread.aside)
+    update = explain.BadUpdate(calls, culprit, earlier, None)
+    source = protected.explainer.after_incident(pending, update, aside=unread.aside)
+    source.review = Review(pending.step, protected.surroundings)
+    return source
 
 
 def _is_bad(summary: Summary, reading: Reading) -> torch.Tensor:

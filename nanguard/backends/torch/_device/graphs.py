@@ -16,12 +16,14 @@ from nanguard.backends.torch._device.gate import (
     takes_a_flag,
 )
 from nanguard.backends.torch._device.unread import Sent, UnreadStep
+from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.measure import Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import in_process_group, rank
 from nanguard.core.pending import PendingIncident
 from nanguard.core.sites import Site, current_site
+from nanguard.guard.step import replaying
 
 _UNPROTECTED = (
     "the step of {} that is captured in a CUDA graph is not protected. That takes Adam, AdamW or "
@@ -53,18 +55,17 @@ def gate_for(protected: ProtectedOptimizer, optimizer: torch.optim.Optimizer) ->
         return TorchGate(protected, optimizer)
     if capturing():
         return _CaptureGate(protected, optimizer)
+    protected.supervisor.raise_postponed()
     catch_up(protected)
-    kind = DeviceGate if may_decide_on_device(protected, optimizer) else TorchGate
-    return kind(protected, optimizer)
+    protected.unread.inputs.compare()
+    on_device = takes_a_flag(optimizer) and may_decide_on_device(protected)
+    return (DeviceGate if on_device else TorchGate)(protected, optimizer)
 
 
 class _CaptureGate(DeviceGate):
-    def _take_snapshot(self) -> None:
-        """A rollback would put the optimizer's state where the graph does not look."""
-        self.protected.tracker.drop_snapshots()
-
     def admit(self, loss: Any = None) -> bool:
         protected, optimizer, self._loss = self.protected, self.optimizer, loss
+        protected.tracker.drop_snapshots()  # A rollback would move the state that the graph uses.
         reading = self._start_reading(verify_weights=False)
         if isinstance(reading, Reading) and takes_a_flag(optimizer) and not in_process_group():
             self._set_flag(reading, withhold=protected.tracker.policy.action != "warn")
@@ -87,6 +88,9 @@ class _CaptureGate(DeviceGate):
             )
         return None
 
+    def after_no_incident(self) -> None:
+        self.protected.explainer.after_update()
+
 
 def on_capture_begin(begin: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
     _in_capture.clear()  # of a capture that has failed
@@ -102,9 +106,14 @@ def on_capture_end(end: Callable[..., Any], graph: Any, /, *args: Any, **kwargs:
 
 def on_replay(replay: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = replay(graph, *args, **kwargs)
-    for step in _graphs.get(graph, ()):
+    if _graphs.get(graph) and not replaying():
+        explain.call_paused(_after_replay, _graphs[graph])
+    return result
+
+
+def _after_replay(steps: list[_Captured]) -> None:
+    for step in steps:
         if (protected := step.protected()) is not None and not capturing():
             protected.unread.add(UnreadStep(step.reading, Sent.start(step.joined), step.site))
             protected.supervisor.raise_postponed()
             catch_up(protected, leave=_UNREAD_REPLAYS)
-    return result

@@ -18,6 +18,7 @@ class Summary(NamedTuple):
 
     norm: torch.Tensor  # the largest that the gradients have had; NaN or Inf if anything is bad
     norm_now: torch.Tensor  # as the optimizer would get them
+    beside: torch.Tensor | None  # NaN if anything but the gradients is bad, and else 0
 
 
 class Unsummarised(Exception):
@@ -25,12 +26,18 @@ class Unsummarised(Exception):
 
 
 def summarise(
-    stages: Sequence[tuple[Scan, Any]], others: Sequence[Any], masks: Sequence[Scan]
+    stages: Sequence[tuple[Scan, Any]],
+    others: Sequence[Any],
+    masks: Sequence[Scan],
+    overflows: Sequence[torch.Tensor],
 ) -> Summary:
-    """Args:
-    stages: scans of the gradients, the present one last, each with its loss scale or None.
-    others: scans and scalars that must be finite.
-    masks: scans that must hold no NaN.
+    """Raises `Unsummarised` if the device alone cannot tell whether the step is sound.
+
+    Args:
+        stages: scans of the gradients, the present one last, each with its loss scale or None.
+        others: scans and scalars that must be finite.
+        masks: scans that must hold no NaN.
+        overflows: a loss scaler's flags.
     """
     now = stages[-1][0]
     if not isinstance(now, Pending) or any(_on_host(scan)[4] for scan, _ in stages):
@@ -43,11 +50,14 @@ def summarise(
             norms.append(norm if scale is None else norm / scale)
     finite = [each for other in others for each in _values(other, device)]
     finite += [each.clamp(max=0) for scan in masks for each in _norms(scan, device)]
-    largest = functools.reduce(torch.maximum, norms)
+    largest, beside = functools.reduce(torch.maximum, norms), None
     if finite:
         finite.sort(key=lambda each: str(each.dtype))
-        largest = largest + join([each.reshape(1) for each in finite]).mul_(0).sum()
-    return Summary(largest, norms[-1])
+        beside = join([each.reshape(1) for each in finite]).mul_(0).sum()
+        largest = largest + beside
+    for (flag,) in (_values(each, device) for each in overflows):
+        largest = largest.masked_fill(flag.reshape(()).bool(), math.inf)
+    return Summary(largest, norms[-1], beside)
 
 
 def _values(given: Any, device: torch.device) -> list[torch.Tensor]:

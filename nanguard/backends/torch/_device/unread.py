@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 
 from nanguard.backends.torch._arrays.device import split
+from nanguard.backends.torch._device.inputs import Inputs
+from nanguard.backends.torch._explain.update import StepLog
 from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.core.sites import Site
 from nanguard.reporting.console import say
@@ -38,7 +40,7 @@ class UnreadStep(NamedTuple):
     reading: Reading
     sent: Sent
     site: Site | None
-    aside: object = None  # what the explainer has kept of it; None for the replay of a graph
+    aside: StepLog | None = None  # None for the replay of a graph
 
     def read(self) -> tuple[MeasuredStep, bool]:
         """The measurements, and whether the device has withheld the update."""
@@ -53,6 +55,7 @@ class Unread:
 
     def __init__(self) -> None:
         self.steps: deque[UnreadStep] = deque()
+        self.inputs = Inputs()
         self.scratch: dict[object, Scratch] = {}
         self._last: list[Sent] = []
         weakref.finalize(self, _say_if_skipped, self._last).atexit = False

@@ -11,7 +11,7 @@ import torch
 
 from nanguard.patching.patches import shadowed
 
-ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+MODULE = "deepspeed.runtime.engine"
 
 _ZERO = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 _SCALING = (*_ZERO, "FP16_Optimizer", "FP16_UnfusedOptimizer")
@@ -30,6 +30,10 @@ def why_unknown(engine: Any) -> str | None:
         return "float16 through torch_autocast"
     is_known = _kind(engine) in (*_SCALING, _BFLOAT16) or "param_groups" in vars(wrapper)
     return None if is_known else _kind(engine)
+
+
+def splits_weights(engine: Any) -> bool:
+    return _kind(engine) == _ZERO[1]
 
 
 def partitions(engine: Any) -> int:
@@ -92,7 +96,9 @@ def skipping(engine: Any, lower_scale: bool) -> Iterator[None]:
             if not lower_scale:
                 stack.enter_context(shadowed(wrapper, "_update_scale", lambda *_, **__: None))
         else:
-            stack.enter_context(shadowed(wrapper, "step", getattr(wrapper, "clear_hp_grads", tuple)))
+            stack.enter_context(
+                shadowed(wrapper, "step", getattr(wrapper, "clear_hp_grads", tuple))
+            )
             stack.enter_context(shadowed(wrapper, "overflow", True))
         yield
 

@@ -18,6 +18,9 @@ CANNOT_TRACE = (
     f"PyTorch {torch.__version__} is protected, but finding the line and the cause needs 2.3"
 )
 
+# With which the host can tell, without waiting, that the device has come so far.
+HAS_EVENTS = RELEASES.at_least(2, 6)
+
 SCALER_MODULE = "torch.amp" if RELEASES.at_least(2, 3) else "torch.cuda.amp"
 GradScaler: Any = torch.amp.GradScaler if RELEASES.at_least(2, 3) else torch.cuda.amp.GradScaler
 

@@ -59,7 +59,10 @@ def send_early(ranks: Ranks, reading: MeasuredStep | Reading, standing: Standing
     own = [bool(losses), reading.doubtful, *standing, reading.limit, 0, 0]
     known = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
     loss = join([each.reshape(1) for each in losses]).double().mean() if losses else summary.norm
-    parts = known.to(loss.device, non_blocking=True), torch.stack([loss, *summary])
+    parts = (
+        known.to(loss.device, non_blocking=True),
+        torch.stack([loss, summary.norm, summary.norm_now]),
+    )
     return ranks.gather_tensor(torch.cat(parts)).flatten()
 
 

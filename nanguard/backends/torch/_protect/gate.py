@@ -9,6 +9,7 @@ import torch
 
 from nanguard.backends.torch import _clip, _internals
 from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._arrays.device import capturing
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect import consensus, leniency
 from nanguard.backends.torch._protect.backward import scalar
@@ -53,7 +54,7 @@ class TorchGate(Gate):
         self.protected = protected
         self.optimizer = optimizer
         protected.parameters.follow(optimizer)
-        if protected.tracker.policy.rollbacks:
+        if protected.tracker.policy.rollbacks and not capturing():
             explain.call_paused(protected.tracker.snapshot_if_due, protected.capture)
 
     def admit(self, loss: Any = None) -> bool:
@@ -101,6 +102,12 @@ class TorchGate(Gate):
             protected.surroundings.after_good_update(protected.supervisor.say_once)
         keep_others()
         return pending
+
+    def close(self) -> None:
+        """Called when the optimizer's own `step` has ended, also by an error."""
+
+    def after_no_incident(self) -> None:
+        self.protected.explainer.after_update()
 
     def bad_update(self) -> explain.BadUpdate:
         culprit = self._step.culprit

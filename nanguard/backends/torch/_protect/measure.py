@@ -158,9 +158,8 @@ class Reading:
         stages.append((self._now[0], scale if self._unscales else None))
         others = [*chain(*self._losses), *self._stated, *self._settings]
         others += [*self._ordinary, *self._weights]
-        others += [(1 - each.sum()).reciprocal() for each in overflows]  # Inf where it is set
         try:
-            return summarise(stages, others, self._masks)
+            return summarise(stages, others, self._masks, overflows)
         except Unsummarised:
             return None
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nanguard.backends.torch import _moments
+from nanguard.backends.torch._device.unread import Unread
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.backward import BackwardObserver
 from nanguard.backends.torch._protect.buffers import Buffers, keep_others
@@ -89,6 +90,7 @@ class ProtectedOptimizer:
         self.foreign = is_foreign(optimizer)  # Each update is then verified against a copy.
         self.can_copy = True  # until a copy for undoing an update has failed
         self.rescue = Rescue()
+        self.unread = Unread()
         self.surroundings = Surroundings(supervisor.warn_on_error)
         self._snapshots: weakref.WeakKeyDictionary[object, _Saved] = weakref.WeakKeyDictionary()
         self.parameters = Parameters(())
@@ -146,6 +148,8 @@ class ProtectedOptimizer:
 
     def capture(self) -> object:
         """A snapshot for `restore`, or None if the weights of any rank are dead."""
+        if self.aside:
+            return None
         optimizer = self.optimizer()
         dead, ranks = bool(self.meter.dead_weights(optimizer)), self.ranks
         # Replicas are dead together, and may be at different steps.

@@ -28,6 +28,11 @@ def on_step(
 ) -> Any:
     protected = protected_of(optimizer)
     run = functools.partial(step, scaler, optimizer, *args, **kwargs)
-    if protected is None or protected.scaler is not None or not scaler.is_enabled():
+    if (
+        protected is None
+        or protected.aside
+        or protected.scaler is not None
+        or not scaler.is_enabled()
+    ):
         return run()
     return scaled_step(protected, run, optimizer, scaler)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _internals
+from nanguard.backends.torch._device.graphs import gate_for
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
@@ -36,12 +37,12 @@ def _guarded_step(
     if replaying():
         return explain.reach_update(closure)
     protected.reached = True
-    gate, result = TorchGate(protected, optimizer), None
+    gate, result = gate_for(protected, optimizer), None
     if closure is not None and protected.calls_closure:
         result = _update_with_closure(gate, closure, update, args, kwargs)
     elif explain.call_paused(gate.admit):
         result = _update(gate, update, args, kwargs)
-    _finish(gate)
+    finish(gate)
     return result
 
 
@@ -71,7 +72,7 @@ def scaled_step(
 def judge_skipped(gate: TorchGate) -> None:
     """Counts an update that a loss scaler has skipped, and reports it if more was wrong."""
     explain.call_paused(gate.admit)
-    _finish(gate)
+    finish(gate)
 
 
 def wrap_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -104,12 +105,12 @@ def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer.step, "_nanguard")
 
 
-def _finish(gate: TorchGate) -> None:
+def finish(gate: TorchGate) -> None:
     """Counts the attempt. Its incident is reported."""
     protected = gate.protected
     pending = explain.call_paused(gate.finish)
     if pending is None:
-        protected.explainer.after_update()
+        gate.after_no_incident()
         return
     source = protected.explainer.after_incident(pending, gate.bad_update())
     source.review = Review(pending.step, protected.surroundings)
@@ -127,6 +128,7 @@ def _update(
         return update(gate.optimizer, *args, **kwargs)
     finally:
         thread.updating = False
+        gate.close()
         for group, rate in rates:
             group["lr"] = rate
 

@@ -7,6 +7,10 @@ update is judged, and skipped in the way that it skips an overflow.
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
+import functools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +22,8 @@ import torch.distributed as dist
 from nanguard.backends.torch._device.schedule import UNSEEN
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import deepspeed as internals
+from nanguard.backends.torch._internals import intercept
+from nanguard.backends.torch._moments import DEEPSPEED
 from nanguard.backends.torch._protect.backward import Pass, scalar
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.measure import MeasuredStep, Reading, StepMeter
@@ -28,7 +34,9 @@ from nanguard.backends.torch._protect.step import finish
 from nanguard.backends.torch._ranks import engines
 from nanguard.backends.torch._thread import thread
 from nanguard.core import rules
+from nanguard.core.pending import PendingIncident
 from nanguard.guard.step import replaying
+from nanguard.patching.patches import Patch, table
 
 _MOST_PASSES = 1024
 _NO_ROLLBACKS = "under DeepSpeed the run cannot be rolled back; it stops instead"
@@ -69,6 +77,20 @@ class _EngineGate(TorchGate):
         """Whether the loss scale is to blame, and not the batch."""
         return self._attempt.measurements.excused
 
+    def finish(self) -> PendingIncident | None:
+        pending = super().finish()
+        if pending is not None and internals.splits_weights(self._engine):
+            # A replay would gather and free them behind the engine's back.
+            pending.policy = dataclasses.replace(pending.policy, replay=False)
+        return pending
+
+    def bad_update(self) -> explain.BadUpdate:
+        """Each rank has all weights, and so replays alone as a replica does."""
+        update = super().bad_update()
+        if (ranks := copy.copy(update.ranks)) is not None:
+            ranks.sharded = False
+        return update._replace(ranks=ranks)
+
     def _start_reading(self, verify_weights: bool) -> MeasuredStep | Reading:
         protected, shards = self.protected, self.protected.parameters
         assert isinstance(shards, _Shards)
@@ -92,7 +114,7 @@ class _EngineGate(TorchGate):
 
 def on_loss(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
     """The hook on `backward` and `scale`, which see the loss before it is scaled."""
-    protected = None if replaying() else _adopt(engine)
+    protected = None if replaying() else explain.call_paused(_adopt, engine)
     if protected is not None and isinstance(loss, torch.Tensor) and loss.numel() == 1:
         assert isinstance(protected.parameters, _Shards)
         losses = [explain.call_paused(scalar, loss)]
@@ -101,6 +123,8 @@ def on_loss(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **
 
 
 def on_update(update: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if replaying():
+        return explain.reach_update(None)
     protected = _adopt(engine)
     if protected is None:
         return update(engine, *args, **kwargs)
@@ -110,6 +134,9 @@ def on_update(update: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any
         result = update(engine, *args, **kwargs)
     finish(gate)
     return result
+
+
+_unlogged_update = functools.partial(explain.unlogged, on_update)
 
 
 def _adopt(engine: Any) -> ProtectedOptimizer | None:
@@ -127,7 +154,7 @@ def _adopt(engine: Any) -> ProtectedOptimizer | None:
     others = [each for each in protected.parameters.models if each is not engine.module]
     protected.attach(protected.optimizer(), [engine.module, *others])
     protected.backward.close()
-    protected.aside = True
+    protected.aside, protected.foreign = True, False
     protected.parameters = protected.explainer.parameters = shards = _Shards(engine)
     protected.meter = StepMeter(shards, protected.tracker.baseline, protected.backward.schedule)
     protected.backward.others.tie(_ranks_of(engine))
@@ -144,3 +171,32 @@ def _ranks_of(engine: Any) -> Ranks | None:
     ranks = Ranks([dist.group.WORLD], torch.device(engine.device), replicas)
     ranks.confers_early = False  # The loss scale is divided out on the host.
     return ranks
+
+
+def _call(name: str) -> None:
+    """A real engine would need a process group."""
+    with contextlib.suppress(TypeError):
+        getattr(sys.modules[internals.MODULE].DeepSpeedEngine, name)()
+
+
+_LOSS = "It shows the loss before it is scaled."
+
+# Not in `_patches.py`, since probing that table must not import DeepSpeed.
+PATCHES = table(
+    *(
+        Patch(
+            f"{internals.MODULE}:DeepSpeedEngine.{name}",
+            hook,
+            DEEPSPEED,
+            reason,
+            functools.partial(_call, name),
+            functools.partial(intercept, compilable=False),
+            optional=name == "scale",
+        )
+        for name, hook, reason in (
+            ("backward", on_loss, _LOSS),
+            ("scale", on_loss, _LOSS),
+            ("_take_model_step", _unlogged_update, "All ranks must skip its update together."),
+        )
+    )
+)

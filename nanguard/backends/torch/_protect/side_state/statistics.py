@@ -77,6 +77,11 @@ def refresh(covered: Container[int]) -> None:
             _internals.copy_all(copies, sources)
 
 
+def are_in_use() -> bool:
+    """Whether any of the layers that are copied here has run lately."""
+    return any(each.stamp is not None for each in _busy.copy().values())
+
+
 def restore_spoiled(covered: Container[int]) -> None:
     """Puts back the statistics that are not finite."""
     with _lock:
