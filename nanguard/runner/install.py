@@ -32,6 +32,7 @@ ADAPTERS = {
     "_dynet": "backends.dynet",
     "pyopencl": "backends.numpy",
     "keras": "integrations.keras",
+    "tf_keras": "integrations.keras",
     "lightning.pytorch": "integrations.lightning",
     "pytorch_lightning": "integrations.lightning",
     "transformers.trainer": "integrations.transformers",

@@ -6,6 +6,7 @@ from harness import FEATURES, ROWS, Batch, Probe, Run
 from nanguard.backends.tensorflow import Guard, clip_by_global_norm
 
 v1 = tf.compat.v1
+KERAS_3 = hasattr(keras, "ops")
 START = np.full((FEATURES, 1), 0.1, np.float32)
 
 
@@ -18,9 +19,12 @@ def loss_of(w, b, batch):
 class Linear(keras.layers.Layer):
     def __init__(self):
         super().__init__(name="linear")
-        self.w = self.add_weight(START.shape, keras.initializers.Constant(0.1), name="w")
-        self.b = self.add_weight((1,), "zeros", name="b")
-        self.mean = self.add_weight((FEATURES,), "zeros", trainable=False, name="mean")
+        start = keras.initializers.Constant(0.1)
+        self.w = self.add_weight(name="w", shape=START.shape, initializer=start)
+        self.b = self.add_weight(name="b", shape=(1,), initializer="zeros")
+        self.mean = self.add_weight(
+            name="mean", shape=(FEATURES,), initializer="zeros", trainable=False
+        )
 
     def loss(self, batch):
         self.mean.assign(0.9 * self.mean + 0.1 * tf.reduce_mean(batch.x, 0))
@@ -44,7 +48,7 @@ class EagerRun(Run):
             if guard is not None and not watch:
                 guard.observe(loss)
             gradients = tape.gradient(loss, model.trainable_variables)
-            self.optimizer.apply(gradients, model.trainable_variables)
+            self.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
             return loss
 
         step = self.compile(train_step)
@@ -136,6 +140,7 @@ def loss_with(w, gradient):
 
 class EagerProbe(Probe):
     Guard = Guard
+    has_loss_scale = KERAS_3  # Keras 2's stays at 1 or above, and so cannot collapse
 
     def __init__(self, guard, *, max_norm=None, adam_epsilon=None, loss_scale=None):
         self.w = w = tf.Variable(tf.zeros(3))
@@ -150,7 +155,8 @@ class EagerProbe(Probe):
             for each in losses:
                 guard.observe(each)
             with tf.GradientTape() as tape:
-                loss = optimizer.scale_loss(loss_with(w, gradient))
+                loss = loss_with(w, gradient)
+                loss = loss if loss_scale is None else optimizer.scale_loss(loss)
             optimizer.apply_gradients(descend(w, tape.gradient(loss, [w]), max_norm))
 
         self.update = guard.watch(self.compile(update))

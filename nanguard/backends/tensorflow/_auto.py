@@ -10,6 +10,7 @@ from nanguard.backends.tensorflow._moments import (
     INSTALL_KERAS,
     KERAS_OPTIMIZER,
     PROTECT,
+    RELEASES,
     V1_OPTIMIZER,
 )
 from nanguard.backends.tensorflow._optimizers import dispatch
@@ -22,8 +23,9 @@ from nanguard.guard.run import RunSettings
 def install(settings: RunSettings) -> None:
     dispatch.adopt = _adopt
     # A script may take its gradients before it makes its optimizer, so these cannot wait for one.
-    for moment in (PROTECT, CALLS, V1_OPTIMIZER, INSTALL):
-        moment.apply(settings)
+    with RELEASES.supported():
+        for moment in (PROTECT, CALLS, V1_OPTIMIZER, INSTALL):
+            moment.apply(settings)
 
 
 def install_for_keras(settings: RunSettings) -> None:

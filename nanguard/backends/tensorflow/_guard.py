@@ -21,7 +21,7 @@ class Guard(BaseGuard[TensorFlowSupervisor]):
     _supervisor_type = TensorFlowSupervisor
 
     def protect(self, optimizer: Optimizer, model: Any = None) -> Optimizer:
-        """Guards every update of a Keras 3 or `compat.v1` optimizer, and returns the optimizer.
+        """Guards every update of a Keras or `compat.v1` optimizer, and returns the optimizer.
 
         Call it before the training step is traced or built. Buffers are found as the forward pass
         writes them; with `model`, a rollback also restores those that are written elsewhere.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -19,7 +20,9 @@ from nanguard.core.sites import is_own_file
 
 def on_tape_enter(original: Any, tape: tf.GradientTape) -> Any:
     found = current_pass()
-    if not found.tapes:
+    # Keras 2 enters the script's tape once more, to scale the loss.
+    if not found.tapes and (found.tape() is not tape or found.origin is None):
+        found.tape = weakref.ref(tape)
         if found is local.eager_pass and running_replay() is None:
             step = TrainingCall.running()
             if step is None:

@@ -9,6 +9,7 @@ from typing import Any
 from nanguard.backends.tensorflow import _calls, _checks, _clip, _internals, _listeners, _probes
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import on_strategy_run
+from nanguard.backends.tensorflow._internals import keras2
 from nanguard.backends.tensorflow._moments import (
     CALLS,
     INSTALL,
@@ -23,7 +24,11 @@ from nanguard.backends.tensorflow._moments import (
     V1_BRANCHES,
     V1_OPTIMIZER,
 )
-from nanguard.backends.tensorflow._optimizers import keras_optimizers, v1_optimizers
+from nanguard.backends.tensorflow._optimizers import (
+    keras2_optimizers,
+    keras_optimizers,
+    v1_optimizers,
+)
 from nanguard.backends.tensorflow._v1 import sessions
 from nanguard.backends.tensorflow._v1.graph import on_add_checks, on_control_flow_switch
 from nanguard.patching.patches import Hook, Moment, Patch, table
@@ -48,6 +53,35 @@ _GRADIENTS = "An optimizer sees neither the loss nor the gradients as they were 
 _DRAWS = "A replay needs the batch that a graph drew, and must not draw another."
 _UPDATES = "An optimizer has no callback that could withhold an update."
 _NEW = "A check that fails before the first update must know that an optimizer is waiting."
+_SCALED = "The guard judges the loss and the gradients without their scale."
+
+
+def _keras_3_rows() -> Iterator[Patch]:
+    write = f"{_internals.KERAS_BACKEND}:Variable.{_internals.KERAS_WRITE}"
+    yield from _rows(PROTECT, _WRITES, _probes.keras_write, {write: _listeners.on_write})
+    plain, scaler = "keras:optimizers.Optimizer", "keras:optimizers.LossScaleOptimizer"
+    for when, reason, target, hook in (
+        (KERAS_OPTIMIZER, _UPDATES, f"{plain}.apply", keras_optimizers.on_apply),
+        (KERAS_OPTIMIZER, _UPDATES, f"{scaler}.apply", keras_optimizers.on_apply),
+        (KERAS_OPTIMIZER, _SCALED, f"{scaler}.scale_loss", keras_optimizers.on_scale_loss),
+        (INSTALL_KERAS, _NEW, f"{plain}.__init__", keras_optimizers.on_init),
+    ):
+        yield from _rows(when, reason, _probes.keras_update, {target: hook})
+
+
+def _keras_2_rows(package: str) -> Iterator[Patch]:
+    probe = functools.partial(_probes.keras_2_update, package)
+    plain = [f"{package}:optimizers.Optimizer", f"{package}:optimizers.legacy.Optimizer"]
+    scalers = [f"{package}.{each}" for each in keras2.SCALERS]
+    hooks = keras2_optimizers
+    for when, reason, owners, method, hook in (
+        (KERAS_OPTIMIZER, _UPDATES, plain + scalers, "apply_gradients", hooks.on_apply_gradients),
+        (KERAS_OPTIMIZER, _SCALED, scalers, "get_scaled_loss", hooks.on_scale_loss),
+        (KERAS_OPTIMIZER, _SCALED, scalers, "get_unscaled_gradients", hooks.on_unscale),
+        (INSTALL_KERAS, _NEW, plain, "__init__", hooks.on_init),
+    ):
+        yield from _rows(when, reason, probe, {f"{each}.{method}": hook for each in owners})
+
 
 PATCHES = table(
     *_rows(
@@ -82,12 +116,6 @@ PATCHES = table(
     ),
     *_rows(
         PROTECT,
-        _WRITES,
-        _probes.keras_write,
-        {f"{_internals.KERAS_BACKEND}:Variable.{_internals.KERAS_WRITE}": _listeners.on_write},
-    ),
-    *_rows(
-        PROTECT,
         "A replay has to draw the same random numbers.",
         _probes.random_draw,
         {"tensorflow:random.Generator.skip": _listeners.on_random_draw},
@@ -119,21 +147,8 @@ PATCHES = table(
             f"{_internals.CONCRETE_FUNCTION}._call_flat": _calls.on_graph_call,
         },
     ),
-    *_rows(
-        KERAS_OPTIMIZER,
-        _UPDATES,
-        _probes.keras_update,
-        {
-            "keras:optimizers.Optimizer.apply": keras_optimizers.on_apply,
-            "keras:optimizers.LossScaleOptimizer.apply": keras_optimizers.on_apply,
-        },
-    ),
-    *_rows(
-        KERAS_OPTIMIZER,
-        "The guard judges the loss as it was before scaling.",
-        _probes.keras_update,
-        {"keras:optimizers.LossScaleOptimizer.scale_loss": keras_optimizers.on_scale_loss},
-    ),
+    *(() if "keras" in keras2.PACKAGES else _keras_3_rows()),
+    *(row for package in keras2.PACKAGES for row in _keras_2_rows(package)),
     *_rows(
         V1_OPTIMIZER,
         _UPDATES,
@@ -147,6 +162,7 @@ PATCHES = table(
         {
             f"{_internals.SESSION}.run": sessions.on_run,
             f"{_internals.SESSION}.make_callable": sessions.on_make_callable,
+            f"{_internals.SESSION}.{_internals.KERAS_CALLABLE}": sessions.on_callable_from_options,
         },
     ),
     *_rows(
@@ -168,12 +184,6 @@ PATCHES = table(
         _NEW,
         _probes.v1_update,
         {"tensorflow:compat.v1.train.Optimizer.__init__": v1_optimizers.on_init},
-    ),
-    *_rows(
-        INSTALL_KERAS,
-        _NEW,
-        _probes.keras_update,
-        {"keras:optimizers.Optimizer.__init__": keras_optimizers.on_init},
     ),
     *_rows(
         INSTALL,

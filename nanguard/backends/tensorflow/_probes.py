@@ -70,6 +70,15 @@ def keras_update() -> None:
     optimizer.apply_gradients([(keras.ops.ones(()), keras.Variable(0.0))])
 
 
+def keras_2_update(package: str) -> None:
+    keras, variable = importlib.import_module(package), tf.Variable(0.0)
+    for family in (keras.optimizers, keras.optimizers.legacy):
+        optimizer = keras.mixed_precision.LossScaleOptimizer(family.SGD())
+        with tf.GradientTape() as recording:
+            loss = 2.0 * variable
+        optimizer.minimize(loss, [variable], tape=recording)
+
+
 def v1_update() -> None:
     v1.train.GradientDescentOptimizer(1.0).apply_gradients([(tf.ones(()), tf.Variable(0.0))])
 
@@ -80,6 +89,7 @@ def session() -> None:
         v1.add_check_numerics_ops()
         running.run(x)
         running.make_callable(x)
+        _internals.run_as_keras_2(running, x)
 
 
 def branch() -> None:

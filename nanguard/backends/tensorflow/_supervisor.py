@@ -21,7 +21,11 @@ from nanguard.backends.tensorflow._moments import (
     STRATEGY,
     V1_OPTIMIZER,
 )
-from nanguard.backends.tensorflow._optimizers import keras_optimizers, v1_optimizers
+from nanguard.backends.tensorflow._optimizers import (
+    keras2_optimizers,
+    keras_optimizers,
+    v1_optimizers,
+)
 from nanguard.backends.tensorflow._optimizers.dispatch import Protection, all_targets, protected
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import local
@@ -37,7 +41,9 @@ class TensorFlowSupervisor(Supervisor):
         inner = unwrapped(optimizer)
         PROTECT.apply(self)
         CALLS.apply(self)
-        (KERAS_OPTIMIZER if keras_optimizers.is_optimizer(inner) else V1_OPTIMIZER).apply(self)
+        (V1_OPTIMIZER if isinstance(inner, v1_optimizers.Optimizer) else KERAS_OPTIMIZER).apply(
+            self
+        )
         if _internals.may_be_distributed(inner):
             STRATEGY.apply(self)
         if inner not in protected or protected[inner].supervisor is not self:
@@ -86,9 +92,11 @@ def unwrapped(optimizer: Any) -> Any:
     """The optimizer by which protection goes: the given one, or the one that it wraps."""
     if isinstance(optimizer, v1_optimizers.Optimizer):
         return v1_optimizers.inner_optimizer(optimizer)
+    if keras2_optimizers.is_optimizer(optimizer):
+        return keras2_optimizers.inner_optimizer(optimizer)
     if not keras_optimizers.is_optimizer(optimizer):
         raise TypeError(
-            "protect needs a Keras 3 optimizer or a tf.compat.v1.train.Optimizer, "
+            "protect needs a Keras optimizer or a tf.compat.v1.train.Optimizer, "
             f"not {type(optimizer).__module__}.{type(optimizer).__qualname__}"
         )
     if not keras_optimizers.on_tensorflow():

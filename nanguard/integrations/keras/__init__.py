@@ -2,12 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from nanguard.core.frameworks import require
-
-require("keras", "keras")
-
-from nanguard.integrations.keras import _patches  # noqa: E402, F401  It fills the moments.
-from nanguard.integrations.keras._moments import LOADING  # noqa: E402
+from nanguard.integrations.keras import _patches  # noqa: F401  It fills the moments.
+from nanguard.integrations.keras._moments import LOADING
 
 if TYPE_CHECKING:
     from nanguard.integrations.keras._callback import GuardCallback

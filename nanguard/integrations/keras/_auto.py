@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
-
-import keras
 
 from nanguard.guard.automatic import on_uninstall
 from nanguard.guard.base import new_automatic_guard, supervisor_of
@@ -20,32 +19,38 @@ from nanguard.integrations.keras._callback import (
 from nanguard.integrations.keras._link import link_of, unlink
 from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK, LOADING
 from nanguard.integrations.keras._optimizers import optimizers_of
+from nanguard.integrations.keras._versions import PACKAGES, Callback, keras_of, trains_in_session
 
-_models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that have trained under `install`
+_models: weakref.WeakSet[Any] = weakref.WeakSet()  # that have trained under `install`
 
 
 class _Attached(GuardCallback):
     def __init__(self, guard: Any) -> None:
-        keras.callbacks.Callback.__init__(self)
+        Callback.__init__(self)
         self.guard = guard
 
 
 def install(settings: RunSettings) -> None:
-    name = keras.backend.backend()
+    for package in filter(None, map(sys.modules.get, PACKAGES)):
+        _install(package, settings)
+
+
+def _install(package: Any, settings: RunSettings) -> None:
+    name = package.backend.backend()
     if name in BACKENDS:  # the others cannot train
         CALLBACK.apply(settings)
         LOADING.apply(settings)
         AUTOMATIC.apply(settings)
         on_uninstall.callback(_detach_all)
     if name == "tensorflow":  # whose adapter also guards Keras's optimizers outside `fit`
-        backend().install_for_keras(settings)
+        backend(package).install_for_keras(settings)
 
 
 def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
     guarded = any(isinstance(each, GuardCallback) for each in callbacks.callbacks)
     model = callbacks.model
     # A custom loop may drive callbacks too. It has no train function, and so needs no new one.
-    if not guarded and getattr(model, "train_function", None) and optimizers_of(model):
+    if not guarded and getattr(model, "train_function", None) and _can_attach(model):
         callback = _Attached(_guard_for(model))
         callback.set_model(model)
         callbacks.callbacks.insert(0, callback)
@@ -53,17 +58,23 @@ def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> 
     return original(callbacks, *args, **kwargs)
 
 
-def on_train_on_batch(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    if optimizers_of(model):
+def on_train_on_batch(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _can_attach(model):
         attach(_guard_for(model), model)
     return original(model, *args, **kwargs)
 
 
-def _guard_for(model: keras.Model) -> Any:
+def _can_attach(model: Any) -> bool:
+    """In a session, the TensorFlow adapter has guarded the optimizer as the graph was built."""
+    return bool(optimizers_of(model)) and not trains_in_session(model)
+
+
+def _guard_for(model: Any) -> Any:
     """Nothing is guarded twice: a guard that the script has given the model goes on."""
     _models.add(model)
-    known = [*map(backend().guard_of, optimizers_of(model)), link_of(model).guard]
-    return next(filter(None, known), None) or new_automatic_guard(backend().Guard)
+    joined = backend(keras_of(model))
+    known = [*map(joined.guard_of, optimizers_of(model)), link_of(model).guard]
+    return next(filter(None, known), None) or new_automatic_guard(joined.Guard)
 
 
 def _detach_all() -> None:

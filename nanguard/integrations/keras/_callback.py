@@ -9,8 +9,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import keras
-
 from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
 from nanguard.guard.base import supervisor_of
@@ -18,11 +16,12 @@ from nanguard.integrations.keras import _checkpoints
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._moments import CALLBACK
 from nanguard.integrations.keras._optimizers import optimizers_of
+from nanguard.integrations.keras._versions import Callback, keras, keras_of, trains_in_session
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
 
-class GuardCallback(keras.callbacks.Callback):
+class GuardCallback(Callback):
     """Protects the model that `fit` trains, and explains its bad steps by replay.
 
     Args:
@@ -72,7 +71,7 @@ class GuardCallback(keras.callbacks.Callback):
         link_of(self.model).at_start = None
 
 
-class _HideCounters(keras.callbacks.Callback):
+class _HideCounters(Callback):
     """Goes before the progress bar. Incidents have their own message there."""
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -80,9 +79,8 @@ class _HideCounters(keras.callbacks.Callback):
             del logs[name]  # type: ignore[union-attr]
 
 
-@functools.cache
-def backend() -> ModuleType:
-    name = keras.backend.backend()
+def backend(package: Any = keras) -> ModuleType:
+    name = package.backend.backend()
     if name not in BACKENDS:
         raise RuntimeError(
             f"GuardCallback needs Keras to run on {', '.join(BACKENDS)}, not on {name}"
@@ -90,15 +88,23 @@ def backend() -> ModuleType:
     return importlib.import_module(f"{__package__}._on_{name}")
 
 
-def attach(guard: Any, model: keras.Model) -> None:
+def attach(guard: Any, model: Any) -> None:
     """Replaces the model's train function with a guarded one, which lasts until `compile`."""
     link, optimizers = link_of(model), optimizers_of(model)
+    if trains_in_session(model):
+        raise TypeError(
+            "GuardCallback needs eager execution, which is switched off. Use nanguard.install(), "
+            "or give the optimizer to nanguard.backends.tensorflow.Guard().protect before fit"
+        )
+    joined = backend(keras_of(model))
+    if not isinstance(guard, joined.Guard):
+        raise TypeError("for Keras 2, GuardCallback needs KERAS_BACKEND=tensorflow")
     if not optimizers:
         raise TypeError("GuardCallback needs a model that was compiled with a Keras optimizer")
     same_guard = link.guard is not None and supervisor_of(link.guard) is supervisor_of(guard)
     if link.training is None or not same_guard or link.optimizers != optimizers:
         link.guard, link.optimizers = guard, optimizers
-        link.training = backend().Training(guard, model)
+        link.training = joined.Training(guard, model)
     elif model.train_function is link.train_function:
         return
     model.train_function = link.train_function = link.training.train_function()
@@ -116,6 +122,6 @@ def put_in_order(listed: list[Any]) -> None:
         raise ValueError(f"fit takes one GuardCallback, and got {len(guards)}")
     if guards:
         listed.sort(key=lambda each: each is not guards[0])
-        shown = isinstance(listed[-1], keras.callbacks.ProgbarLogger)
+        shown = isinstance(listed[-1], keras_of(listed[-1]).callbacks.ProgbarLogger)
         if shown and not isinstance(listed[-2], _HideCounters):
             listed.insert(-1, _HideCounters())

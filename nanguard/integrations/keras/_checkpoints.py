@@ -11,8 +11,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from nanguard.core.incident import printable
 from nanguard.core.measurements import Fault, Role, WeightBaseline, faults_in
 from nanguard.core.scan import scan
@@ -21,6 +19,7 @@ from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 from nanguard.integrations.keras._variables import by_name
+from nanguard.integrations.keras._versions import ops_for, value_of, variables_of
 from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
 
@@ -30,7 +29,7 @@ _KEY = "nanguard.json"
 _warn_on_error = WarnOnError()
 
 
-def begin_fit(model: keras.Model) -> None:
+def begin_fit(model: Any) -> None:
     """Notes the state of the variables, and resumes the guard if the model was loaded."""
     link = link_of(model)
     link.at_start = _scan(_variables(model))
@@ -47,7 +46,7 @@ def begin_fit(model: keras.Model) -> None:
             link.guard.load_state_dict(saved["guard"])
 
 
-def on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def on_save(original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     link, path = link_of(model), _local_path(filepath)
     if link.guard is None or path is None:
         return original(model, filepath, *args, **kwargs)
@@ -55,7 +54,8 @@ def on_save(original: Any, model: keras.Model, filepath: Any, *args: Any, **kwar
         with supervisor_of(link.guard).warn_on_error("the check of the checkpoint"):
             faults = _poison(model, link.at_start)
             if faults:
-                filepath = path = _set_aside(path, faults[0])
+                path = _set_aside(path, faults[0])
+                filepath = str(path)
     result = original(model, filepath, *args, **kwargs)
     with supervisor_of(link.guard).warn_on_error("saving the guard's state"):
         state = link.guard.state_dict()
@@ -82,7 +82,7 @@ def _remember(model: Any, filepath: Any) -> None:
         link_of(model).loaded = None if path is None else _read(path)
 
 
-def _poison(model: keras.Model, at_start: ScanResult) -> list[Fault]:
+def _poison(model: Any, at_start: ScanResult) -> list[Fault]:
     """Inf that was there from the start is deliberate, and so is NaN outside trainable weights."""
     variables = _variables(model)
     trained = _scan({name: each for name, each in variables.items() if each.trainable})
@@ -98,17 +98,18 @@ def _set_aside(path: Path, fault: Fault) -> Path:
     return aside
 
 
-def _variables(model: keras.Model) -> dict[str, keras.Variable]:
-    state = [each for optimizer in optimizers_of(model) for each in optimizer.variables]
+def _variables(model: Any) -> dict[str, Any]:
+    state = [each for optimizer in optimizers_of(model) for each in variables_of(optimizer)]
     return by_name([*model.weights, *state])
 
 
-def _scan(variables: dict[str, keras.Variable]) -> ScanResult:
-    return scan({name: each.value for name, each in variables.items()})
+def _scan(variables: dict[str, Any]) -> ScanResult:
+    return scan({name: value_of(each) for name, each in variables.items()})
 
 
-def _iterations(model: keras.Model) -> list[int]:
-    return [int(keras.ops.convert_to_numpy(each.iterations)) for each in optimizers_of(model)]
+def _iterations(model: Any) -> list[int]:
+    ops = ops_for(model)
+    return [int(ops.convert_to_numpy(ops.copy(each.iterations))) for each in optimizers_of(model)]
 
 
 def _local_path(filepath: Any) -> Path | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanguard.core.stats import ScanResult
+from nanguard.integrations.keras._versions import is_keras_2
 from nanguard.patching.patches import shadowed
 
 
@@ -43,4 +44,10 @@ def rebuilt_train_function(model: Any, train_step: Callable[..., Any]) -> Callab
     """What Keras makes of `train_step`, with the options that the model was compiled with."""
     with shadowed(model, "train_step", train_step):
         model.make_train_function(force=True)
-    return model.train_function
+    made = model.train_function
+
+    def train_function(*args: Any, **kwargs: Any) -> Any:
+        with shadowed(model, "train_step", train_step):  # Keras 2 looks it up as it traces.
+            return made(*args, **kwargs)
+
+    return train_function if is_keras_2(model) else made

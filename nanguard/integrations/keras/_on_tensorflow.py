@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import Guard
@@ -19,7 +18,7 @@ __all__ = ["Guard", "Training", "guard_of", "install_for_keras"]
 
 
 class Training:
-    def __init__(self, guard: Guard, model: keras.Model) -> None:
+    def __init__(self, guard: Guard, model: Any) -> None:
         self._guard, self._model = guard, model
         for optimizer in optimizers_of(model):
             guard.protect(optimizer, model)
@@ -35,7 +34,7 @@ class Training:
                 applied &= tallies.sound()
             if tf.executing_eagerly() or not tf.is_tensor(applied):
                 return logs if applied else tallies.restore(logs)
-            return tf.cond(applied, lambda: logs, lambda: tallies.restore(logs))
+            return tallies.restore(logs, unless=applied)
 
         # The adapter watches a compiled step by itself.
         watched = self._guard.watch(step) if self._model.run_eagerly else step

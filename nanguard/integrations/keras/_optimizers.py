@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import keras
-
 from nanguard.integrations.keras._variables import by_name
+from nanguard.integrations.keras._versions import is_scaler, keras, optimizer_classes
 from nanguard.patching.patches import shadowed
 
 
-def optimizers_of(model: keras.Model) -> list[Any]:
+def optimizers_of(model: Any) -> list[Any]:
     """That of `compile`, and those that a custom model keeps as attributes, as a GAN does."""
-    attributes = vars(model).values()
-    found = {id(each): each for each in attributes if isinstance(each, keras.optimizers.Optimizer)}
+    attributes, kinds = vars(model).values(), optimizer_classes(model)
+    found = {id(each): each for each in attributes if isinstance(each, kinds)}
     wrapped = {id(core_of(each)) for each in found.values() if core_of(each) is not each}
     return [each for key, each in found.items() if key not in wrapped]
 
 
 def core_of(optimizer: Any) -> Any:
     """The optimizer itself, or the one inside a loss scaler."""
-    scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    return optimizer.inner_optimizer if scales else optimizer
+    return optimizer.inner_optimizer if is_scaler(optimizer) else optimizer
 
 
 def loss_scale(optimizer: Any) -> Any:
@@ -42,7 +40,7 @@ def build(optimizer: Any, variables: Any = None) -> list[Any]:
     return variables
 
 
-def state_of(optimizer: Any) -> dict[str, keras.Variable]:
+def state_of(optimizer: Any) -> dict[str, Any]:
     """Its variables, but for the learning rate, which is a scheduler's to set and no rollback's."""
     rates = (optimizer._learning_rate, core_of(optimizer)._learning_rate)
     return by_name(each for each in optimizer.variables if all(each is not r for r in rates))

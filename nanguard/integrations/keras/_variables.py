@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
-import keras
+from nanguard.integrations.keras._versions import path_of
 
 
-def by_name(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:
+def by_name(variables: Iterable[Any]) -> dict[str, Any]:
     """By their paths, numbered where several share one."""
-    named: dict[str, keras.Variable] = {}
+    named: dict[str, Any] = {}
     for position, variable in enumerate(variables):
-        named[f"{variable.path}#{position}" if variable.path in named else variable.path] = variable
+        path = path_of(variable)
+        named[f"{path}#{position}" if path in named else path] = variable
     return named

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.ops import (
@@ -28,6 +29,7 @@ _PYTHON = "tensorflow.python"
 FUNCTION = f"{_PYTHON}.eager.polymorphic_function.polymorphic_function:Function"
 CONCRETE_FUNCTION = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
 SESSION = f"{_PYTHON}.client.session:BaseSession"
+KERAS_CALLABLE = "_make_callable_from_options"  # by which Keras 2 runs a session
 ITERATOR = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator"
 DISTRIBUTED_ITERATOR = f"{_PYTHON}.distribute.input_lib:DistributedIteratorBase"
 # `assert_all_finite` and the derivative of a check call this, not the public function.
@@ -68,6 +70,8 @@ def kept_on(graph: tf.Graph, name: str, make: Callable[[], Kept]) -> Kept:
 
 def native(variable: Any) -> Any:
     """The `tf.Variable` behind a Keras variable. Its `value` may be a tensor, under autocast."""
+    if hasattr(type(variable), "true_dtype"):  # Keras 2's wrapper for autocast
+        return variable._variable
     return variable._value if hasattr(type(variable), KERAS_WRITE) else variable
 
 
@@ -104,6 +108,10 @@ def in_loop() -> bool:
         or graph.name.startswith(("Dataset_", "scan_"))
         for graph in enclosing_functions()
     )
+
+
+def run_as_keras_2(session: Any, fetch: tf.Tensor) -> None:
+    getattr(session, KERAS_CALLABLE)(config_pb2.CallableOptions(fetch=[fetch.name]))()
 
 
 def lone_replica() -> contextlib.AbstractContextManager[Any]:

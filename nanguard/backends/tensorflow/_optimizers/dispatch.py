@@ -14,6 +14,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
 from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
+from nanguard.backends.tensorflow._moments import probe_untested_release
 from nanguard.backends.tensorflow._protect import graph_gate
 from nanguard.backends.tensorflow._protect.gate import EagerGate
 from nanguard.backends.tensorflow._protect.graph_gate import Outcome
@@ -53,6 +54,7 @@ class Protection:
     def add_target(
         self, label: Hashable, optimizer: Any, weights: Sequence[Any], state: Sequence[Any]
     ) -> ProtectedVariables:
+        probe_untested_release()
         own, model = set(map(key, weights)), self.model()
         everything = getattr(model, "weights", None) or getattr(model, "variables", ())
         rest = [each for each in everything if key(each) not in own and not each.trainable]

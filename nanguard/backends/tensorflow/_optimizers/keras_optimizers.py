@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain.replay import running_replay
+from nanguard.backends.tensorflow._internals import keras2
 from nanguard.backends.tensorflow._optimizers import dispatch
 from nanguard.backends.tensorflow._optimizers.dispatch import Protection
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
@@ -25,7 +26,8 @@ from nanguard.backends.tensorflow._thread import current_pass
 
 def is_optimizer(candidate: Any) -> bool:
     keras = sys.modules.get("keras")
-    return keras is not None and isinstance(candidate, keras.optimizers.Optimizer)
+    is_keras_3 = keras is not None and "keras" not in keras2.PACKAGES
+    return is_keras_3 and isinstance(candidate, sys.modules["keras"].optimizers.Optimizer)
 
 
 def on_tensorflow() -> bool:

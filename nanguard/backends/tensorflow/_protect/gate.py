@@ -78,7 +78,9 @@ class EagerGate(Gate):
             applied = self._scan(checked.stages[-1])
             found.clipped = applied.finite and applied.norm <= limit
         if update.dynamic_scale and not gradients.finite:
-            found.allow_for_scaler(self._loss_scale)
+            if update.can_back_off is None or update.can_back_off:
+                found.allow_for_scaler(self._loss_scale)
+            found.unfixable = True
         return found
 
     def dead_weights(self) -> Sequence[Fault]:

@@ -23,7 +23,7 @@ from nanguard.backends.tensorflow._protect.measure import (
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._protect.repair import poison, repair, restore_buffers
 from nanguard.backends.tensorflow._step import reductions
-from nanguard.backends.tensorflow._step.passes import replica_id
+from nanguard.backends.tensorflow._step.passes import Buffer, replica_id
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Gradients, Update
 from nanguard.backends.tensorflow._step.variables import is_inexact, name_of
 from nanguard.core import decision, journal, rules
@@ -47,10 +47,10 @@ def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -
         figures = measure_step(update, checked, loss, others)
         gradients = list(update.gradients.values())
         if not tf.distribute.has_strategy():
-            return step.finish(figures, 0, lambda run: run(gradients))
+            return step.finish(figures, 0, lambda run: run(gradients), checked.buffers)
         # The update calls `merge_call`, which must not happen in the branch of one replica.
         context = tf.distribute.get_replica_context()
-        return context.merge_call(step.finish_together, args=(figures, gradients))
+        return context.merge_call(step.finish_together, args=(figures, gradients, step))
 
 
 class _GraphGate:
@@ -65,7 +65,8 @@ class _GraphGate:
         self._policy = target.tracker.policy
         self._results = [each for each in target.updated() if update.verify and is_inexact(each)]
         self._slots = [(each.role, each.name) for each in others]
-        self._slots += [(Role.SCALE, "the loss scale has collapsed")] * update.dynamic_scale
+        self._may_collapse = update.dynamic_scale and update.can_back_off is None
+        self._slots += [(Role.SCALE, "the loss scale has collapsed")] * self._may_collapse
         self._result_slots = [(Role.RESULT, name_of(each)) for each in self._results]
         if target.journal is None:
             target.journal = GraphJournal(
@@ -79,14 +80,21 @@ class _GraphGate:
             target.prepare(checked.buffers)
         self._contents, self.flags = self._journal.load()
 
-    def finish_together(self, strategy: Any, figures: Figures, gradients: Any) -> Outcome:
+    def finish_together(
+        self, strategy: Any, figures: Figures, gradients: Any, gates: Any
+    ) -> Outcome:
         def in_each_replica(run: Callable[[Any], Any]) -> Any:
             done = strategy.extended.call_for_each_replica(run, args=(gradients,))
             return strategy.experimental_local_results(done)
 
-        return self.finish(*combine(strategy, figures), in_each_replica)
+        # Keras 2's statistics are written by each replica for itself.
+        each_gate = strategy.experimental_local_results(gates)[::-1]
+        buffers = {id(b.written.variable): b for gate in each_gate for b in gate._checked.buffers}
+        return self.finish(*combine(strategy, figures), in_each_replica, list(buffers.values()))
 
-    def finish(self, figures: Figures, origin: Any, dispatch: Callable[..., Any]) -> Outcome:
+    def finish(
+        self, figures: Figures, origin: Any, dispatch: Callable[..., Any], buffers: Sequence[Buffer]
+    ) -> Outcome:
         before = decision.unflatten(tf.unstack(self._contents.state))
         given, counts = self._read(figures, self.flags)
         state, verdict = decision.decide(OPS, self._policy, before, given)
@@ -99,8 +107,8 @@ class _GraphGate:
                 given, counts = self._verify(copies, given, counts)
             state, verdict = decision.decide(OPS, self._policy, before, given)
             done = _when(done & ~verdict.apply, lambda: self._undo(copies))
-        if self._checked.buffers:
-            restore = functools.partial(restore_buffers, self._checked.buffers, verdict.sanitize)
+        if buffers:
+            restore = functools.partial(restore_buffers, buffers, verdict.sanitize)
             _when(~verdict.apply | verdict.sanitize, restore)
         places = [[self._target.places[key]] for key in self._update.gradients]
         norms = tf.scatter_nd(places, figures.norms, [len(self._target.names)])
@@ -117,7 +125,7 @@ class _GraphGate:
         """The decision's input, and the counts for each slot of the journal."""
         others = figures.other_counts
         bad_gradient = tf.reduce_any(figures.gradient_counts > 0)
-        if self._update.dynamic_scale:
+        if self._may_collapse:
             collapsed = bad_gradient & ~rules.scale_can_fall(self._update.loss_scale)
             collapsed &= ~(tf.reduce_any(others > 0) | flags.faulty)
             others = tf.concat([others, [tf.cast(collapsed, tf.int32) * [0, 1, 0]]], 0)
@@ -132,6 +140,7 @@ class _GraphGate:
         bad_other = tf.reduce_any(others > 0) | flags.faulty
         fatal = tf.reduce_any(others * mask(FATAL) > 0) | flags.fatal
         scaler_overflow = bad_gradient & self._update.dynamic_scale
+        can_back_off = True if self._update.can_back_off is None else self._update.can_back_off
         given = DecisionInput(
             figures.loss,
             flags.has_loss | (self._checked.loss is not None),
@@ -141,7 +150,7 @@ class _GraphGate:
             unfixable=tf.reduce_any(others * mask(UNFIXABLE) > 0) | fatal | scaler_overflow,
             fatal=fatal,
             clipped=~figures.still_bad & (self._checked.clip is not None),
-            excused=scaler_overflow & ~bad_other,
+            excused=scaler_overflow & ~bad_other & can_back_off,
         )
         rows = [1 + self._target.places[key] for key in self._update.gradients]
         rows += [0, *map(self._journal.row_of, self._slots)]

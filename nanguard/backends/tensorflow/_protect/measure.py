@@ -47,7 +47,7 @@ def watched_tensors(update: Update, checked: CheckedTensors) -> list[WatchedTens
     rate = update.rate()
     if rate is not None:
         rate = tf.cast(rate, tf.float32)
-        rate *= tf.where(abs(rate) > LARGEST_RATE, tf.float32.max, 1.0)  # which makes it Inf
+        rate = rate * tf.where(abs(rate) > LARGEST_RATE, tf.float32.max, 1.0)  # which makes it Inf
         others.append(WatchedTensor(Role.RATE, RATE_NAME, rate))
     return others
 

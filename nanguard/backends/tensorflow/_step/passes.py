@@ -66,6 +66,7 @@ class Pass:
         self.observed = ObservedLosses()  # per pass, since each graph and replica has its own
         self.scaled: tuple[Any, Any] = (None, None)  # a loss after and before a loss scaler
         self.tapes = 0  # that are recording
+        self.tape: Callable[[], Any] = lambda: None  # the outermost, weakly
         self.graph: tf.Graph | None = None  # in which the outermost of them records
         self.origin: Any = None  # the line that opened it, until an update follows
         self.source: StepCall | None = None  # the compiled call that made it, and left the update
@@ -106,6 +107,14 @@ class Pass:
         self.backwards.append(
             Backward(losses, frozenset(gradients), gradients, sample, self.origin)
         )
+
+    def replace_gradients(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        """Takes each of `new` for the gradient that was differentiated, in place of `old`."""
+        replaced = dict(zip(map(id, old), new, strict=True))
+        for each in self.backwards:
+            if not replaced.keys().isdisjoint(map(id, each.gradients.values())):
+                each.gradients = {k: replaced.get(id(g), g) for k, g in each.gradients.items()}
+                each.sample = weakref.ref(next(iter(each.gradients.values())))
 
     def note_write(self, written: Written) -> None:
         """Keeps a buffer's value from before the forward pass. Call before the write."""

@@ -42,6 +42,8 @@ class Update:
     verify: bool  # whether sound gradients prove nothing about the result
     loss_scale: Any = None
     dynamic_scale: bool = False  # then `run` itself skips an overflow, and lowers the scale
+    # For a scale with a floor, whether it is above that. An overflow at the floor is a bad step.
+    can_back_off: Any = None
 
 
 @dataclass
@@ -79,7 +81,7 @@ def as_gradient(gradient: Any) -> Any:
 
 def needs_verifying(optimizer: Any, epsilon: Any, weights: Sequence[Any]) -> bool:
     """Sound gradients prove an update safe only for a stock optimizer with wide state."""
-    stock = type(optimizer).__module__.startswith(("keras.", "tensorflow."))
+    stock = type(optimizer).__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
     vanishing = isinstance(epsilon, int | float) and not rules.is_safe_epsilon(epsilon)
     return not stock or vanishing or any(each.dtype.size < 4 for each in weights)
 

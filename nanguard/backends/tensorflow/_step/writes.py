@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from nanguard.backends.tensorflow._internals import keras2
 from nanguard.backends.tensorflow._step.variables import is_inexact, name_of
 
 
@@ -48,8 +49,14 @@ def _writers() -> list[tuple[type, Kind]]:
         (tf.random.Generator, Kind.COUNTER),
         (tf.Module, Kind.BUFFER),
     ]
+    for keras in keras2.loaded():  # Its layers and metrics are modules.
+        writers[:0] = [
+            (keras.optimizers.Optimizer, Kind.OPTIMIZER),
+            (keras.optimizers.legacy.Optimizer, Kind.OPTIMIZER),
+            (keras.metrics.Metric, Kind.METRIC),
+        ]
     keras = sys.modules.get("keras")
-    if keras is not None:
+    if keras is not None and "keras" not in keras2.PACKAGES:
         writers[:0] = [
             (keras.optimizers.Optimizer, Kind.OPTIMIZER),
             (keras.metrics.Metric, Kind.METRIC),

@@ -73,6 +73,19 @@ def on_make_callable(
     return functools.partial(session.run, fetches)
 
 
+def on_callable_from_options(original: Any, session: Any, options: Any) -> Any:
+    """So does the callable by which Keras 2 trains when eager execution is off."""
+    if options.tensor_connection or not updates_in(session.graph):
+        return original(session, options)
+    fetches = list(options.fetch), list(options.target)
+
+    def call(*values: Any, run_metadata: Any = None) -> Any:
+        feed = dict(zip(options.feed, values, strict=True))
+        return session.run(fetches, feed, options.run_options, run_metadata)[0]
+
+    return call
+
+
 class _SessionReplay(Replayable):
     def __init__(self, batch: Batch, replay: Callable[[], Trace] | None) -> None:
         self._batch, self._replay = batch, replay
