@@ -149,7 +149,7 @@ class Terminal:
         elif symptom in self._origin_of:
             origin = f"same symptoms as {self._origin_of[symptom]}, not traced"
         tally = self._origins.setdefault(origin, [incident.step, incident.step, 0])
-        tally[1:] = incident.step, tally[2] + 1
+        tally[:] = min(tally[0], incident.step), max(tally[1], incident.step), tally[2] + 1
         key = (incident.action, origin) if located else symptom
         adds_nothing = same_batch and (self._batch_is_located or not located)
         self._batch_is_located = located or (same_batch and self._batch_is_located)
@@ -169,7 +169,7 @@ class Terminal:
         actions = ", ".join(f"{n} {_PARTICIPLES[action]}" for action, n in self._actions.items())
         lines = [f"{total} in this run: {actions}"]
         for origin, (first, last, count) in list(self._origins.items())[:most]:
-            steps = f"step {first}" if count == 1 else f"steps {first} to {last}"
+            steps = f"step {first}" if first == last else f"steps {first} to {last}"
             lines.append(labelled(f"{count} x", f"{origin}; {steps}"))
         say("\n".join(lines))
         self._actions.clear()

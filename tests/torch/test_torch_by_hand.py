@@ -117,3 +117,28 @@ def test_an_optimizer_takes_over_from_updates_by_hand(installed):
     optimizer = optim.Adam(model.parameters())
     train(model, optimizer, [batch(0, NAN)])
     assert len(installed) == 1 and not optimizer.state
+
+
+def test_an_optimizer_of_another_library_is_protected_from_its_first_batch(installed):
+    class Momentum:
+        def __init__(self, weights):
+            self.velocities = {each: torch.zeros_like(each) for each in weights}
+
+        def zero_grad(self):
+            for each in self.velocities:
+                each.grad = None
+
+        def step(self):
+            for each, velocity in self.velocities.items():
+                each.data -= 0.1 * velocity.lerp_(each.grad, 0.1)
+
+    model = make_model()
+    train(model, Momentum(model.parameters()), batches(3, bad_at=0))
+    assert nanguard.scan(model).finite and len(installed) == 1
+
+
+def test_an_optimizer_made_after_a_bad_first_pass(installed):
+    model = make_model()
+    F.mse_loss(model(batch(0, NAN)[0]), batch(0)[1]).backward()
+    optim.Adam(model.parameters()).step()
+    assert nanguard.scan(model).finite

@@ -16,7 +16,7 @@ from nanguard.backends.torch import _moments
 from nanguard.backends.torch._device.unread import Unread
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.backward import BackwardObserver
-from nanguard.backends.torch._protect.buffers import Buffers, keep_others
+from nanguard.backends.torch._protect.buffers import Buffers, keep_others, restore_others
 from nanguard.backends.torch._protect.measure import StepMeter
 from nanguard.backends.torch._protect.parameters import Parameters
 from nanguard.backends.torch._protect.ranks import Ranks
@@ -109,6 +109,8 @@ class ProtectedOptimizer:
         with explain.paused():
             self.parameters = self.explainer.parameters = Parameters(models)
             self.parameters.follow(optimizer)
+            if self.parameters.gradients()[1]:  # Made after a pass, as Pyro's are.
+                restore_others()
             self._all_buffers = [Buffers.of(model) for model in models]
             self.find_buffers()
             keep_others()

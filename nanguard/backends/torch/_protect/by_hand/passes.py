@@ -135,10 +135,10 @@ class Passes:
             self._checks = 2
             if fed or scaled or _are_finite(list(map(gradient_of, tensors))):
                 return None
-            weights = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
-            if weights and not thread.updates and candidates.has_unknown_optimizer():
+            only_weights = all(isinstance(each, torch.nn.Parameter) for each in tensors)
+            if only_weights and candidates.has_unknown_optimizer():
                 self._candidates.clear()
-                return self._adopt(weights, self._number)
+                return self._adopt(tensors, self._number)
             # They may train nothing, so they stay as they are. If they do, this undoes the harm.
             if _are_finite(tensors):
                 self._held = [(weakref.ref(t), values) for t, values in copies_of(tensors, "cpu")]
