@@ -1,8 +1,11 @@
-"""A jitted AdamW step of eight 512 x 512 layers on a batch of 256, with and without a guard."""
+"""Jitted AdamW steps on a batch of 256, with and without a guard, and their compilation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,11 +27,22 @@ def _loss(params: Any, x: Any) -> Any:
     return jnp.mean((hidden - x) ** 2)
 
 
-def _trainer(tx: Any, donate: bool, wrap: Callable[[Any], Any] | None = None) -> Any:
+def _trainer(
+    tx: Any,
+    donate: bool,
+    wrap: Callable[[Any], Any] | None = None,
+    widths: Sequence[int] = (WIDTH,) * (LAYERS + 1),
+) -> Any:
+    """A function that takes one step. It has not run yet, and compiles at its first call."""
     rng = np.random.default_rng(0)
-    weights = rng.normal(size=(LAYERS, WIDTH, WIDTH)).astype("float32") / WIDTH**0.5
-    params = [{"w": jnp.array(each), "b": jnp.zeros(WIDTH)} for each in weights]
-    x = jnp.array(rng.normal(size=(BATCH, WIDTH)), jnp.float32)
+    params = [
+        {
+            "w": jnp.array(rng.normal(size=shape) / shape[0] ** 0.5, "float32"),
+            "b": jnp.zeros(shape[1]),
+        }
+        for shape in itertools.pairwise(widths)
+    ]
+    x = jnp.array(rng.normal(size=(BATCH, widths[0])), jnp.float32)
     state = [params, tx.init(params)]
 
     def train_step(params: Any, opt_state: Any, x: Any) -> Any:
@@ -40,14 +54,16 @@ def _trainer(tx: Any, donate: bool, wrap: Callable[[Any], Any] | None = None) ->
     # A peer is compiled ahead of time, or `install` would have it traced again and guarded.
     step = wrap(step) if wrap else step.lower(*state, x).compile()
 
-    def call() -> None:
-        *state[:], _ = jax.block_until_ready(step(*state, x))
+    def call(pause: float = 0.0) -> None:
+        *state[:], loss = step(*state, x)
+        if pause:
+            time.sleep(pause)
+        loss.block_until_ready()
 
-    call()
     return call
 
 
-def run() -> Iterator[Row]:
+def _large_step() -> Iterator[Row]:
     guard, groups = Guard(), {}
     for donate in (False, True):
         groups[donate] = {
@@ -57,10 +73,51 @@ def run() -> Iterator[Row]:
         }
     nanguard.install()
     for donate, contenders in groups.items():
-        contenders["nanguard run"] = _trainer(optax.adamw(1e-4), donate, lambda step: step)
+        contenders["nanguard run"] = _trainer(optax.adamw(1e-4), donate, _as_it_is)
         seconds = medians(contenders, seconds=8)
         work = "JAX step, eight 512 x 512 layers" + ", donated" * donate
         for name in ("guarded", "nanguard run"):
             for peer, target in (("unguarded", 1.10), ("apply_if_finite", 1.00)):
                 yield Row(f"{work}, {name}", peer, seconds[name], seconds[peer], target)
     nanguard.uninstall()
+
+
+def _small_step() -> Iterator[Row]:
+    optimizers = {"unguarded": optax.adamw(1e-4), "guarded": Guard().protect(optax.adamw(1e-4))}
+    seconds = medians({n: _trainer(tx, False, _as_it_is, [64] * 5) for n, tx in optimizers.items()})
+    work = "JAX step, four 64 x 64 layers, guarded"
+    yield Row(work, "unguarded", seconds["guarded"], seconds["unguarded"], 1.5)
+
+
+def _first_call() -> Iterator[Row]:
+    """Tracing and compiling. XLA compiles equal layers once, which flatters the unguarded step."""
+    kinds = {"equal layers": [64], "layers of eight widths": range(32, 96, 8)}
+    for kind, choices in kinds.items():
+        for leaves in (100, 1000):
+            widths = [*itertools.islice(itertools.cycle(choices), leaves // 2), choices[0]]
+            seconds = []
+            for tx in (Guard().protect(optax.adamw(1e-4)), optax.adamw(1e-4)):
+                call, start = _trainer(tx, True, _as_it_is, widths), time.perf_counter()
+                call()
+                seconds.append(time.perf_counter() - start)
+            work = f"JAX first call, {leaves:,} leaves in {kind}, guarded"
+            yield Row(work, "unguarded", *seconds, 1.5)
+
+
+def _with_loading() -> Iterator[Row]:
+    """The host is away for as long as a step takes, as it is while it loads the next batch."""
+    optimizers = {"unguarded": optax.adamw(1e-4), "guarded": Guard().protect(optax.adamw(1e-4))}
+    steps = {name: _trainer(tx, False, _as_it_is) for name, tx in optimizers.items()}
+    pause = medians(steps, seconds=1)["unguarded"]
+    seconds = medians({name: functools.partial(step, pause) for name, step in steps.items()})
+    work = "JAX step, eight 512 x 512 layers, beside as much loading, guarded"
+    yield Row(work, "unguarded", seconds["guarded"], seconds["unguarded"], 1.10)
+
+
+def _as_it_is(step: Any) -> Any:
+    return step
+
+
+def run() -> Iterator[Row]:
+    for rows in (_large_step, _small_step, _with_loading, _first_call):
+        yield from rows()

@@ -20,9 +20,13 @@ class BatchAxis:
         self.from_data = _depending_on_data(trace)
         entries = _batched_values(trace) if trace.batch_first else _data_entries(trace)
         self.entries = set(entries)
-        self.size, axis = _choose_axis(entries, trace.batch_size)
+        stated = {value: at for value in entries if (at := _stated_axis(trace, value)) != 0}
+        sizes = [value.shape[at] for value, at in stated.items() if at is not None]
+        plain = [value for value in entries if value not in stated]
+        self.size, axis = (sizes[0], 0) if sizes else _choose_axis(plain, trace.batch_size)
         for value in entries:
-            self._seed(value, axis)
+            if (at := stated.get(value, axis)) is not None:
+                self._seed(value, at)
         for record in () if trace.batch_first else trace.records:
             self._propagate(record)
         for record in () if trace.batch_first else trace.records:
@@ -58,6 +62,11 @@ class BatchAxis:
                     stride = _follow(record, source, output, self.strides[source])
                     if stride:
                         self.strides[output] = stride
+
+
+def _stated_axis(trace: Trace, value: Value) -> int | None:
+    runs = len(trace.runs) if value.shape[: len(trace.runs)] == trace.runs else 0
+    return trace.sample_axes.get(value.shape, runs if runs < len(value.shape) else None)
 
 
 def _masks_data(record: Record) -> bool:
@@ -148,6 +157,10 @@ def _data_entries(trace: Trace) -> list[Value]:
 def _is_one_sample(value: Value) -> bool:
     source = value.producer.inputs[0] if value.producer and value.producer.inputs else None
     reshaped = source is not None and value.producer is not None and value.producer.op == "reshape"
+    if source is not None and value.producer is not None and source.shape[1:] == value.shape:
+        # JAX takes a batch from a stack, or a device's part, by slicing and then dropping the axis.
+        sliced = source.producer is not None and source.producer.op == "move"
+        reshaped &= not (sliced or value.producer.context)
     shape = source.shape if source is not None and reshaped else value.shape
     return len(shape) > 2 and shape[0] == 1
 

@@ -14,6 +14,8 @@ from nanguard.diagnosis.trace import Record, Value, broadcasts_to
 
 Mask = np.ndarray
 
+_MOST_FLAGS = 64
+
 
 class Sources(NamedTuple):
     inherited: list[tuple[Value, Mask]]
@@ -31,7 +33,8 @@ def find_sources(record: Record, output: Value, focus: Mask) -> Sources:
 def _by_structure(record: Record, output: Value, focus: Mask, bad: list[Value]) -> Sources | None:
     op, first = record.op, bad[0]
     if op in vocabulary.ELEMENTWISE and broadcasts_to([each.shape for each in bad], output.shape):
-        return _elementwise(op, output, focus, bad)
+        found = _elementwise(op, output, focus, bad)
+        return _behind_a_check(record, found, focus) if op == "where" else found
     if record.remap is not None and op != "reshape":
         return _remapped(record, output, focus)
     if len(bad) > 1:
@@ -67,6 +70,51 @@ def _elementwise(op: str, output: Value, focus: Mask, bad: list[Value]) -> Sourc
         guilty = [focus & ((each == NAN) | ((each > FINITE) & ~any_nan)) for each in kinds]
     inherited = [(v, _unbroadcast(mask, v.shape)) for v, mask in zip(bad, guilty, strict=True)]
     return Sources(inherited, focus & ~np.logical_or.reduce(guilty))
+
+
+def _behind_a_check(record: Record, found: Sources, focus: Mask) -> Sources:
+    """Moves the blame from a literal to the non-finite number whose test has selected it.
+
+    A density gives -inf outside its support, and so for an observation that is NaN.
+    """
+    shape, inherited = found.born.shape, []
+    literals = [(value, mask) for value, mask in found.inherited if _is_literal(value)]
+    if not any(mask.any() for _, mask in literals):
+        return found
+    selected = focus & np.logical_or.reduce([np.broadcast_to(m, shape) for _, m in literals])
+    explained = np.zeros(shape, bool)
+    for tested in _tested_by(record):
+        bad = tested.kinds() == NAN if tested.learned else tested.kinds() > FINITE
+        if broadcasts_to([tested.shape], shape):
+            hit = selected & bad
+            inherited.append((tested, _unbroadcast(hit, tested.shape)))
+        elif tested.shape[: len(shape)] == shape:  # a test of whole vectors
+            hit = selected & bad.reshape(*shape, -1).any(axis=-1)
+            inherited.append((tested, bad & hit.reshape(shape + (1,) * (bad.ndim - len(shape)))))
+        else:
+            continue
+        explained |= hit
+    if not explained.any():
+        return found
+    rest = [
+        (value, _unbroadcast(selected & ~explained, value.shape) if _is_literal(value) else mask)
+        for value, mask in found.inherited
+    ]
+    return Sources(inherited + rest, found.born)
+
+
+def _tested_by(record: Record) -> list[Value]:
+    """The non-finite numbers that a selection's flags were computed from."""
+    pending = [value for value in record.inputs if value.dtype is None]
+    seen, found = set(pending), []
+    while pending and len(seen) < _MOST_FLAGS:
+        maker = pending.pop().producer
+        for value in () if maker is None else maker.inputs:
+            if value not in seen:
+                seen.add(value)
+                pending += [value] if value.dtype is None else []
+                found += [value] if value.marks is not None and not _is_literal(value) else []
+    return found
 
 
 def _is_literal(value: Value) -> bool:

@@ -88,6 +88,10 @@ class Trace:
         # Where the framework knows its batch axis, the recorder puts it first in every value.
         self.batch_first = False
         self.batch_size: int | None = None  # where an operation states it, as an RNN does
+        # By the shape of some data, its axis of samples, where a product with weights shows it.
+        # None if it has only features or channels.
+        self.sample_axes: dict[tuple[int, ...], int | None] = {}
+        self.runs: tuple[int, ...] = ()  # leading axes of separate runs, such as seeds
 
     def leaf(self, array: Any, role: str, name: str = "") -> Value:
         """A value from before the step.

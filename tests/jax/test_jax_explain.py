@@ -110,3 +110,34 @@ def test_an_unguarded_update_is_its_own_phase():
 def test_explain_refuses_tracers():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: nanguard.explain(jnp.log, x))(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes", "bad", "rows"),
+    [
+        (lambda w, x: w @ x, [(2, 4), (4, 8)], (1, 6), [6]),
+        (jax.vmap(lambda w, x: x @ w), [(2, 4), (2, 8, 4)], (1, 6, 3), [6]),
+        (lambda w, x: w @ x, [(2, 4), (4,)], 1, None),
+    ],
+    ids=["features first", "ensemble", "one sample"],
+)
+def test_rows_are_not_counted_along_features_or_members(product, shapes, bad, rows):
+    w, x = (np.ones(shape, "f") for shape in shapes)
+    x[bad] = np.nan
+    found = nanguard.explain(jax.grad(lambda w, x: (product(w, x) ** 2).sum()), jnp.array(w), x)
+    assert (found.cause, found.rows) == ("bad-input", rows)
+
+
+def test_an_observation_outside_a_support_is_bad_input():
+    def loss(params, x):
+        inside = jnp.greater(x, -9).all(axis=1)
+        return -jnp.where(inside, jnp.nan_to_num(x) @ params["w"], -jnp.inf).sum()
+
+    found = nanguard.explain(jax.value_and_grad(loss), weights(), batch(0, 6))
+    assert (found.cause, found.rows) == ("bad-input", [6])
+
+
+def test_a_decomposition_goes_by_its_public_name():
+    found = nanguard.explain(jax.grad(lambda m: jnp.linalg.eigh(m)[1][0, 1]), jnp.eye(2))
+    assert (found.op, found.cause) == ("eigh", "singularity")
+    assert "eigenvalues" in found.detail

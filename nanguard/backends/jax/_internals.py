@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import core
+from jax._src.array import ArrayImpl
 from jax._src.core import Trace, eval_context, get_opaque_trace_state, set_current_trace
 from jax._src.lib import xla_client
 from jax.extend.core import jaxpr_as_fun
@@ -24,6 +27,7 @@ Runner = Callable[..., Any]  # gives a call's flat results, or None to leave it 
 RunnerFor = Callable[..., Runner | None]
 
 PROBE_NAME = "nanguard_probe"
+_AVAL, _SHARDING = operator.attrgetter("aval"), operator.attrgetter("_sharding")
 
 
 def at_top_level() -> bool:
@@ -67,6 +71,36 @@ def on_jit_call(runner_for: RunnerFor, run: Any, traced: Any, args: Any, /, *res
     if flat is None:
         return run(traced, args, *rest)
     return tree.unflatten(flat), flat, tree, args, traced.params["jaxpr"], None, None, []
+
+
+class InputTypes:
+    """The hook for `pjit._infer_input_type`, which takes a third of a small step's dispatch.
+
+    The results of one executable share their type and sharding objects from call to call, so a
+    step's state is recognised by comparing two lists.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[Any, ...]] = {}  # by the number of arguments
+
+    def __call__(self, infer: Any, fun: Any, debug: Any, args: Any, /, *rest: Any) -> Any:
+        arrays = [each for each in args if type(each) is ArrayImpl]
+        if len(arrays) < 8 or rest:
+            return infer(fun, debug, args, *rest)
+        key = [*map(type, args), *map(_AVAL, arrays), *map(_SHARDING, arrays)]
+        known, avals = self._last.get(len(args), ((), ()))
+        if len(known) != len(key) or not all(map(operator.is_, known, key)):
+            if len(self._last) > 16:
+                self._last.clear()
+            avals = infer(fun, debug, args)
+            if all(isinstance(each, np.ndarray | ArrayImpl | int | float) for each in args):
+                self._last[len(args)] = key, avals
+        elif len(arrays) < len(args):
+            pairs = zip(args, avals, strict=True)
+            avals = tuple(
+                t if type(a) is ArrayImpl else infer(fun, debug, [a])[0] for a, t in pairs
+            )
+        return avals
 
 
 def on_lower(lower: Any, traced: Any, /, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +22,16 @@ from nanguard.backends.jax._explain.values import Place, Run, TracedArray
 from nanguard.backends.jax._protect.update import choose
 from nanguard.core.measurements import Role
 from nanguard.diagnosis import vocabulary
-from nanguard.diagnosis.trace import Finding, Remap, Trace, Value
+from nanguard.diagnosis.trace import Finding, Record, Remap, Trace, Value
 
 _CALLS = (*_versions.CALLS, "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _TARGETS = {markers.LOSS: Role.LOSS, markers.GRADIENTS: Role.GRADIENT}
 # Operations that people know by the library function that they called, not by the primitive.
 _KNOWN_BY_CALL = frozenset({"where", "gather", "max", "solve", "decomposition", "other"})
-_UNHELPFUL = frozenset({"op", "deferring_binary_op", "wrapper", "wrapped", "call", "getitem"})
+_BY_GAPS = ("svd", "eig", "eigh")
+_UNHELPFUL = re.compile(
+    r"(^|_)(op|call|wrap\w*|traced?|bind|rule|jvp|vjp|impl|fun|fn|getitem)(_|$)"
+)
 
 
 class Interpreter:
@@ -105,6 +109,8 @@ class Interpreter:
         op = NEUTRAL.get(node.op, "other" if operands else "constant")
         if node.op == "integer_pow":
             operands = [*operands, self.leaf(float(node.params["y"]))]
+        if op == "matmul":
+            self._note_sample_axis(node, [each.value for each in operands])
         remap = _remap(node, operands) if op in ("move", "gather") else None
         return self.record(node, op, operands, arrays, place, remap)
 
@@ -132,11 +138,28 @@ class Interpreter:
             remap=remap,
             context=place.context,
         )
+        if origin.routine in _BY_GAPS and op == "div" and origin.differentiated and _born(record):
+            what = "singular values" if origin.routine == "svd" else "eigenvalues"
+            detail = f"the derivative of {origin.routine} divides by the gaps between {what}"
+            record.finding = Finding("singularity", f"{detail}, and two are equal", remedy="matrix")
         # It subtracts the largest term first, so the sum is 0 only if no term is left.
         if op == "log" and "logsumexp" in origin.functions and operands[0].value.stats.finite:
             record.finding = Finding("all-masked", "every term of a logsumexp is masked")
         self._origins.append(origin)
         return list(map(TracedArray, arrays, record.outputs))
+
+    def _note_sample_axis(self, node: Node, values: list[Value]) -> None:
+        """Samples are no axis that a product sums over, or that its weights have too."""
+        for side, (data, other) in enumerate((values[:2], values[1::-1])):
+            if data.learned or not _is_parameter(other):
+                continue
+            numbers = node.params.get("dimension_numbers")
+            if node.op == "dot_general":
+                taken = {*numbers[0][side], *numbers[1][side]}
+                free = (at for at in range(len(data.shape)) if at not in taken)
+                self.trace.sample_axes.setdefault(data.shape, next(free, None))
+            elif node.op == "conv_general_dilated" and side == 0:
+                self.trace.sample_axes.setdefault(data.shape, numbers.lhs_spec[0])
 
     def _read(self, held: dict[Slot, TracedArray], slot: Slot) -> TracedArray:
         if slot.constant and slot not in self._constants:
@@ -190,11 +213,21 @@ class Interpreter:
             carry, count = results, count + 1
 
 
+def _born(record: Record) -> bool:
+    return not record.finite and all(each.stats.finite for each in record.inputs)
+
+
 def _plain(array: Any) -> Any:
     """JAX has its own subclasses of NumPy's arrays and Python's numbers."""
     if isinstance(array, np.ndarray):
         return np.asarray(array)
     return array + 0 if isinstance(array, int | float | complex) else array
+
+
+def _is_parameter(value: Value) -> bool:
+    while value.producer is not None and value.producer.op in ("reshape", "transpose", "cast"):
+        value = value.producer.inputs[0]
+    return value.role == "parameter"
 
 
 def _declare_parameter(value: Value, name: str) -> None:
@@ -210,7 +243,9 @@ def _declare_parameter(value: Value, name: str) -> None:
 
 def _name(node: Node, op: str, origin: Provenance) -> str:
     call = ((origin.site and origin.site.call) or "").strip("_")
-    if op in _KNOWN_BY_CALL and call.isidentifier() and call not in _UNHELPFUL:
+    if origin.routine is not None:
+        return origin.routine
+    if op in _KNOWN_BY_CALL and call.isidentifier() and not _UNHELPFUL.search(call):
         return call
     return (
         op if op in ("matmul", "where", "cast", "pow", "add") else node.op.removeprefix("reduce_")

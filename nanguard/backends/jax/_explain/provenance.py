@@ -23,6 +23,10 @@ _JAX = str(Path(jax.__file__).parent / "_")
 # The parts of JAX that users call by name. The rest is the machinery of tracing.
 _LIBRARY = re.compile(r"_src.(numpy|nn|scipy|ops|random|image|lax.linalg)\b(?!.ufunc_api)")
 _OPTAX_UPDATE = re.compile(r"optax.*:(update|update_fn|apply_updates)$")
+_ROUTINES = frozenset(
+    "svd svdvals eig eigh eigvals eigvalsh qr lu cholesky solve inv pinv lstsq det slogdet expm "
+    "sqrtm solve_triangular cho_solve cho_factor polar".split()
+)
 _PREPARING = frozenset({"reshape", "transpose", "move", "cast"})
 _INTERNAL_SCOPES = frozenset({"rematted_computation", "checkpoint", "shard_map"})
 
@@ -34,6 +38,7 @@ class Provenance(NamedTuple):
     call: Hashable  # the innermost call outside JAX, which a derivative shares with its operation
     differentiated: bool
     functions: frozenset[str | None]  # of the libraries and the user, on the way here
+    routine: str | None  # of linear algebra, whose primitives mean nothing to its caller
 
 
 def provenance(node: Node) -> Provenance:
@@ -52,7 +57,17 @@ def provenance(node: Node) -> Provenance:
     call = next(((code, at) for code, at, _ in frames if not _is_inner(code.co_filename)), None)
     module = ".".join(each for each in scopes if _is_module(each))
     functions = frozenset(name for *_, name in frames)
-    return Provenance(site, module or None, phase, call, "jvp" in transforms, functions)
+    return Provenance(
+        site, module or None, phase, call, "jvp" in transforms, functions, _routine(frames)
+    )
+
+
+def _routine(frames: list[tuple[CodeType, int, str | None]]) -> str | None:
+    """The outermost public function of JAX's `linalg` modules. A norm is just arithmetic."""
+    inner = itertools.takewhile(lambda frame: _is_inner(frame[0].co_filename), frames)
+    names = [code.co_name for code, _, _ in inner if code.co_filename.endswith("linalg.py")]
+    found = next((each for each in reversed(names) if each[0].isalpha()), None)
+    return found if found in _ROUTINES else None
 
 
 def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:

@@ -48,6 +48,9 @@ class Replayer(Interpreter):
         self._optimizer = optimizer
         self._gates = {} if plan is None else {gate.node: gate for gate in plan.all_gates()}
         self.abandoned = False
+        for gate in self._gates.values():
+            if optimizer in (None, gate.tag.optimizer):
+                self.trace.runs = gate.given.gradients[0].shape[: gate.lanes]
         for each in () if plan is None else plan.walk():
             for node, bodies in each.bodies.items():
                 test = [inline(bodies_of(node.eqn)[0])] if node.op == "while" else []

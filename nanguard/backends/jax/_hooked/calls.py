@@ -101,7 +101,8 @@ class Call(Unread):
 
     def postpone(self) -> None:
         self._late, program, args = True, self.program, self._args
-        self._record.copy_to_host_async()
+        if jax.default_backend() != "cpu":
+            self._record.copy_to_host_async()
         if program.skips_whole and len(program.updated) == 1 and self._watched is None:
             for pair in program.state:  # A skip returns them, so their memory can be freed.
                 args[pair.old] = None

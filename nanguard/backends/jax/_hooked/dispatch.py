@@ -21,7 +21,7 @@ from nanguard.backends.jax._hooked import calls
 from nanguard.backends.jax._hooked.evaluation import Evaluation, is_evaluation
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect.by_hand import guard_if_training
-from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._protect.optimizer import Model, ProtectedOptimizer
 from nanguard.backends.jax._protect.snapshot import capture
 from nanguard.backends.jax._protect.update import UpdateTag
 from nanguard.backends.jax._supervisor import JaxSupervisor
@@ -102,6 +102,9 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
     earlier = [] if program.losses else _gradient_calls_for(list(program.layouts))
     if program.carries_weights:
         _prepare_state(program, args)
+    elif program.loops:  # It makes its own weights, as one trial of a sweep does.
+        for optimizer in optimizers:
+            optimizer.start_model(Model())
     fed_back = [at for at in program.data if place_among_last_results(args[at]) is not None]
     spoiled = _say_if_spoiled(program, args, fed_back) if fed_back else {}
     losses, loss_on_device = _losses_so_far(program, earlier, args)

@@ -69,6 +69,14 @@ PATCHES = table(
         optional=True,
     ),
     Patch(
+        "jax._src.pjit:_infer_input_type",
+        _internals.InputTypes(),
+        GUARDING,
+        "A guarded step goes through JAX's Python dispatch, which would type its state each time.",
+        lambda: _fresh_jit()(0.0),
+        optional=True,
+    ),
+    Patch(
         "jax.stages:Traced.lower",
         _internals.on_lower,
         GUARDING,

@@ -1,0 +1,140 @@
+"""Under `install`, a script that works keeps working, and what is not held back is said."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+from jax_toys import CLEAN, SPOILED, assert_same, batch, loss_fn, make_step, train, weights
+
+import nanguard
+from nanguard.backends.jax import Guard, Policy
+from nanguard.guard import run
+
+
+@pytest.fixture
+def seen():
+    """The incidents under `install`, with no time spent on replays."""
+    incidents = []
+    nanguard.install(Policy(replay=False), on_incident=incidents.append)
+    yield incidents
+    nanguard.uninstall()
+
+
+def steps_to_the_end(tx):
+    state, calls = TrainState.create(apply_fn=None, params=weights(), tx=tx), 0
+    step = jax.jit(lambda state, x: state.apply_gradients(grads=jax.grad(loss_fn)(state.params, x)))
+    while state.step < len(SPOILED):
+        state, calls = step(state, SPOILED[int(state.step)]), calls + 1
+    assert nanguard.scan(state.params).finite
+    return calls
+
+
+def test_a_count_of_steps_goes_on(seen):
+    assert steps_to_the_end(optax.sgd(0.1)) == 4
+
+
+def test_under_a_guard_it_goes_on_from_the_second_bad_step():
+    assert steps_to_the_end(Guard(Policy(replay=False)).protect(optax.sgd(0.1))) == 5
+
+
+def test_a_lane_that_diverges_costs_the_others_nothing(installed):
+    def fit(rate, shift):
+        tx = optax.sgd(rate)
+
+        def body(state, x):
+            return make_step(tx, lambda p, x: loss_fn(p, x) + shift)(*state, x)[:2], None
+
+        return jax.lax.scan(body, (weights(), tx.init(weights())), np.stack(CLEAN * 4))[0][0]["w"]
+
+    # The second lane overflows, and the third has a bad loss with good gradients.
+    found = jax.jit(jax.vmap(fit))(np.float32([0.1, 1e6, 0.1]), np.float32([0, 0, np.inf]))
+    tx = optax.sgd(0.1)
+    alone = train(jax.jit(make_step(tx)), (weights(), tx.init(weights())), CLEAN * 4)[0]["w"]
+    np.testing.assert_allclose(found[0], alone, atol=1e-5)
+    assert np.isfinite(found).all()
+    assert (found[2] == 0.5).all()
+    assert {each.action for each in installed} == {"skip"}
+
+
+@pytest.mark.parametrize("style", ["zero_nans", "nan_to_num"])
+def test_nan_that_the_script_removes_is_said_once(seen, messages, style):
+    tx = optax.chain(
+        optax.zero_nans() if style == "zero_nans" else optax.identity(), optax.sgd(1.0)
+    )
+
+    @jax.jit
+    def step(w, root, slope):
+        grads = jax.grad(lambda w: jnp.sqrt(root * w[0] ** 2) + slope * (w[1] - 1))(w)
+        grads = jnp.nan_to_num(grads) if style == "nan_to_num" else grads
+        return optax.apply_updates(w, tx.update(grads, tx.init(w))[0])
+
+    for _ in range(2):
+        assert step(jnp.ones(2), 0.0, 1.0).tolist() == [1, 0]
+    assert (seen, len(messages())) == ([], 1)
+    assert step(jnp.ones(2), 0.0, np.inf).tolist() == [1, 1]
+
+
+def test_a_result_is_no_state_for_sharing_one_name_with_the_batch(seen):
+    tx = optax.sgd(0.1)
+
+    @jax.jit
+    def step(params, data):
+        params, _, loss = make_step(tx)(params, tx.init(params), data["x"] + data["scores"])
+        return params, {"loss": loss, "scores": jnp.full((8, 4), -jnp.inf) * params["w"] ** 2}
+
+    step(weights(), {"x": batch(0), "scores": batch(1)})
+    assert seen == []
+
+
+@pytest.mark.parametrize("compile_", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_an_update_outside_the_call_of_its_gradients_is_guarded(seen, messages, compile_):
+    gradient, params = compile_(jax.grad(loss_fn)), weights()
+    for x in SPOILED:
+        params = {"w": params["w"] - 0.1 * gradient(params, x)["w"]}
+    assert nanguard.scan(params).finite
+    assert [each.action for each in seen] == ["skip"]
+    assert "not held back" in messages()[-1]
+
+
+def test_gradients_that_train_nothing_are_left_alone(seen):
+    saliency = jax.jit(jax.grad(loss_fn, argnums=1))
+    attack = jax.jit(lambda x: x + 0.1 * jnp.sign(jax.grad(loss_fn, argnums=1)(weights(), x)))
+    for function in (lambda x: saliency(weights(), x), attack):
+        results = [function(jnp.array(x)) for x in (*CLEAN, batch(3, 5))]
+        assert np.isnan(results[-1][5]).all()
+    assert seen == []
+
+
+def test_a_carried_value_that_a_skip_lets_through_is_named(installed, messages):
+    tx = optax.sgd(0.1)
+
+    @jax.jit
+    def step(params, hidden, x):
+        new = make_step(tx)(params, tx.init(params), x + hidden)[0]
+        return new, jnp.tanh(x.T @ x @ hidden)
+
+    params, hidden = step(weights(), jnp.ones(4), batch(0, 5))
+    step(params, hidden, batch(1))
+    assert "hidden comes from a skipped step" in messages()[1]
+    assert [each.diagnosis.cause == "bad-input" for each in installed] == [True, False]
+
+
+def test_a_stop_saves_the_last_good_weights(tmp_path):
+    tx = Guard(Policy(action="raise", replay=False), out=tmp_path).protect(optax.sgd(0.1))
+    step = jax.jit(make_step(tx), donate_argnums=0)
+    params, opt_state, _ = step(weights(), tx.init(weights()), batch(0))
+    with pytest.raises(nanguard.NonFiniteError) as caught:
+        step(params, opt_state, batch(1, 2))
+    assert_same(eval(str(caught.value).partition("load them with ")[2].splitlines()[0]), params)
+
+
+def test_a_last_trial_that_stalls_is_another_model(installed):
+    tx = optax.sgd(0.1)
+    step = jax.jit(make_step(tx))
+    for batches in (CLEAN, [batch(0, 1)] * 5):
+        params = weights()
+        train(step, (params, tx.init(params)), batches)
+    assert run.happened("stalled")
+    assert run.happened("learning")
