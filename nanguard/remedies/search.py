@@ -18,6 +18,7 @@ from nanguard.diagnosis.trace import Trace
 from nanguard.remedies import table
 from nanguard.remedies.diff import unified_diff
 from nanguard.remedies.fault import Fault, Remedy
+from nanguard.remedies.observed import Observed
 from nanguard.remedies.source import Address, Source
 from nanguard.remedies.spelling import MODULES
 from nanguard.remedies.trial import Trial
@@ -43,13 +44,17 @@ class Patches:
             return None
         origin = (file, line, diagnosis.cause, diagnosis.op)
         if origin not in self._known:
+            search = _Search(self._framework, rerun)
             self._known[origin] = None  # also if the search is given up
-            self._known[origin] = _Search(self._framework, rerun).run(file, line)
+            self._known[origin] = search.run(file, line)
+            if not search.has_run:  # as for a validation loss, which leaves no step to try
+                return self._known.pop(origin)
         return self._known[origin]
 
 
 class _Outcome(NamedTuple):
-    trial: Trial
+    watched: frozenset[Address]
+    seen: dict[Address, Observed]
     trace: Trace
     diagnosis: Diagnosis | None  # None if all is finite
 
@@ -68,6 +73,7 @@ class _Outcome(NamedTuple):
 class _Search:
     def __init__(self, framework: str, rerun: Rerun) -> None:
         self._framework, self._rerun = framework, rerun
+        self.has_run = False
         self._runs = 0
         self._tried: set[str] = set()
 
@@ -83,9 +89,12 @@ class _Search:
         found = before and before.diagnosis
         if not before or not found or found.line != line or not _in_reach(found, source):
             return None
-        fault.seen, fault.cause = before.trial.seen, found.cause or ""
+        fault.seen, fault.cause = before.seen, found.cause or ""
         fault.learned = _is_learned(before.trace)
+        self._tried.add(source.text)
         for remedy in table.remedies(fault):
+            if self._runs >= _MOST_RUNS:
+                break
             edited = _apply(source, remedy)
             if edited is None or edited.text in self._tried:
                 continue
@@ -115,9 +124,13 @@ class _Search:
             trace = self._rerun(trial)
         except (Exception, Abandoned):  # A remedy may not fit the types or shapes that it meets.
             current_limit().check()
+            self.has_run = True
             logging.getLogger("nanguard").debug("nanguard: a trial failed", exc_info=True)
             return None
-        return _Outcome(trial, trace, diagnose(trace)) if trace and trace.targets else None
+        self.has_run |= trace is not None
+        if trace is None or not trace.targets:
+            return None
+        return _Outcome(trial.watched, trial.take_seen(), trace, diagnose(trace))
 
 
 def _apply(source: Source, remedy: Remedy) -> Source | None:
@@ -145,17 +158,15 @@ def _is_learned(trace: Trace) -> bool:
 
 def _has_moved(before: _Outcome, after: _Outcome) -> bool:
     """Whether the fault is now another one. One line may hold two of a kind."""
-    mended = (
-        each.finite and not before.trial.seen[at].finite for at, each in after.trial.seen.items()
-    )
+    mended = (each.finite and not before.seen[at].finite for at, each in after.seen.items())
     return after.place != before.place or any(mended)
 
 
 def _is_faithful(before: _Outcome, after: _Outcome, remedy: Remedy) -> bool:
     """Whether the edit has left the healthy rows as they were."""
     found = before.diagnosis or Diagnosis()
-    for address in after.trial.watched:
-        old, new = before.trial.seen.get(address), after.trial.seen.get(address)
+    for address in after.watched:
+        old, new = before.seen.get(address), after.seen.get(address)
         if old is None or new is None:
             return False
         rows = found.rows or (), found.batch_size

@@ -9,6 +9,7 @@ import io
 import itertools
 import tokenize
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType
@@ -54,12 +55,12 @@ class Source:
         return {child: node for node in self.addresses for child in ast.iter_child_nodes(node)}
 
     @functools.cached_property
-    def functions(self) -> list[FunctionType]:
+    def functions(self) -> weakref.WeakSet[FunctionType]:
         """The program's functions that came from this file. Nothing else lists its closures."""
         name = Path(self.file).name
         found = (each for each in gc.get_objects() if type(each) is FunctionType)
         named = (each for each in found if each.__code__.co_filename.endswith(name))
-        return [each for each in named if self.is_file(each.__code__.co_filename)]
+        return weakref.WeakSet(each for each in named if self.is_file(each.__code__.co_filename))
 
     def is_file(self, file: str) -> bool:
         return Path(file).resolve() == Path(self.file).resolve()
@@ -98,7 +99,11 @@ class Source:
         text, first_lines = self.text, list(self.first_lines)
         for start, end, new in sorted(chosen, reverse=True):
             head, tail = text[:start], text[end:]
-            if not same_code(head + new + tail, f"{head}({new}){tail}"):
+            meaning = f"{head}({new}){tail}"
+            bracketed = head.endswith("(") and tail.startswith(")")
+            if bracketed and same_code(head[:-1] + new + tail[1:], meaning):
+                head, tail = head[:-1], tail[1:]  # only the old expression needed them
+            elif not same_code(head + new + tail, meaning):
                 new = f"({new})"
             first = len(lines_of(head + "."))
             old = first_lines[first : first + len(lines_of(text[start:end]))]

@@ -75,9 +75,9 @@ _WORDS = {
         "sum": "$tensorflow.reduce_sum({x}{options})",
         "max": "$tensorflow.reduce_max({x}{options})",
         "var": "$tensorflow.math.reduce_variance({x}{options})",
-        "count": "$tensorflow.cast($tensorflow.maximum($tensorflow.size({x}), 1), {x}.dtype)",
+        "count": '$tensorflow.cast($tensorflow.maximum($tensorflow.size({x}), 1), "{dtype}")',
         "count_along": "$tensorflow.cast("
-        "$tensorflow.maximum($tensorflow.shape({x})[{axis}], 1), {x}.dtype)",
+        '$tensorflow.maximum($tensorflow.shape({x})[{axis}], 1), "{dtype}")',
         "float32": "$tensorflow.cast({x}, $tensorflow.float32)",
         "float16": "$tensorflow.cast({x}, $tensorflow.float16)",
         "identity": "$tensorflow.eye($tensorflow.shape({x})[-1], dtype={x}.dtype)",
@@ -89,9 +89,9 @@ _WORDS = {
     },
     "keras": {word: text.replace("$numpy", "$keras.ops") for word, text in _NUMPY.items()}
     | {
-        "count": "$keras.ops.cast($keras.ops.maximum($keras.ops.size({x}), 1), {x}.dtype)",
+        "count": '$keras.ops.cast($keras.ops.maximum($keras.ops.size({x}), 1), "{dtype}")',
         "count_along": "$keras.ops.cast("
-        "$keras.ops.maximum($keras.ops.shape({x})[{axis}], 1), {x}.dtype)",
+        '$keras.ops.maximum($keras.ops.shape({x})[{axis}], 1), "{dtype}")',
         "float32": '$keras.ops.cast({x}, "float32")',
         "float16": '$keras.ops.cast({x}, "float16")',
         "sigmoid": "$keras.ops.sigmoid({x})",
@@ -127,10 +127,11 @@ class Spelling:
         self.dialect = "keras" if portable else framework
         self._words = _WORDS[self.dialect]
 
-    def write(self, template: str, options: str = "", **pieces: Piece) -> str:
+    def write(self, template: str, options: str = "", dtype: str = "", **pieces: Piece) -> str:
         """Fills a template, or that of a word, with as few brackets as keep the meaning."""
         template = self._words.get(template, template)
         template = re.sub(r"\$([\w.]+)", lambda found: self._name(found[1]), template)
+        template = template.replace("{dtype}", dtype)
         template = template.replace("({options}", "({first_options}")
         texts = {name: self.text(piece) for name, piece in pieces.items()}
         parts = []

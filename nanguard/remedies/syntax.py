@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import re
 from collections import Counter, defaultdict
@@ -252,6 +253,7 @@ def _unnested(block: list[ast.stmt]) -> list[ast.stmt]:
     return [each for part in parts for each in part]
 
 
+@functools.lru_cache(maxsize=1024)
 def _written(statement: ast.stmt) -> set[str]:
     """The variables that it assigns, or whose arrays it changes in place."""
     names = set()

@@ -34,7 +34,7 @@ class Trial:
     def __init__(self, source: Source, watched: Iterable[Address]) -> None:
         self.source = source
         self.watched = frozenset(watched)
-        self.seen: dict[Address, Observed] = {}
+        self._seen: dict[Address, Observed] = {}
         self._peek: Peek | None = None
         self._thread: int | None = None
 
@@ -45,6 +45,11 @@ class Trial:
             yield
         finally:
             self._peek = self._thread = None
+
+    def take_seen(self) -> dict[Address, Observed]:
+        """Hands the values over, since a framework's caches may keep the trial alive."""
+        seen, self._seen = self._seen, {}
+        return seen
 
     @contextlib.contextmanager
     def in_functions(self, peek: Peek = _look) -> Iterator[None]:
@@ -70,11 +75,11 @@ class Trial:
         return self._peek(value, functools.partial(self._note, address))
 
     def _note(self, address: Address, value: Any) -> None:
-        observed = self.seen.get(address) or Observed()
+        observed = self._seen.get(address) or Observed()
         # One that cannot be read, as under `vmap`, stays unseen, and so gets no remedy.
         with contextlib.suppress(Exception):
             observed.add(value)
-            self.seen[address] = observed
+            self._seen[address] = observed
 
     def module(self, name: str) -> Any:
         return importlib.import_module(name)

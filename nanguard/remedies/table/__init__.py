@@ -19,7 +19,7 @@ CAUSES = frozenset(
 _ROWS: dict[str, tuple[Maker, ...]] = {
     "log": (stable.stable_log, bounds.floor),
     "log1p": (stable.stable_log, bounds.floor_above_one),
-    "log2 log10 sqrt rsqrt pow": (bounds.floor,),
+    "log2 log10 sqrt rsqrt pow lgamma gammaln digamma": (bounds.floor,),
     "acosh": (bounds.floor_above_one,),
     "acos asin atanh erfinv logit": (bounds.clip,),
     "exp": (stable.stable_exp, bounds.cap),
@@ -27,6 +27,7 @@ _ROWS: dict[str, tuple[Maker, ...]] = {
     "div": (stable.shifted_softmax, bounds.root_in_denominator, bounds.denominator),
     "reciprocal": (bounds.denominator,),
     "norm": (bounds.spread,),
+    "cosine_similarity cosine_distance": (bounds.epsilon_argument,),
     "atan2": (bounds.off_origin,),
     "cholesky inv inverse solve logdet slogdet": (bounds.jitter,),
     "mean": (reductions.mean,),
@@ -69,6 +70,12 @@ def remedies(fault: Fault) -> Iterator[Remedy]:
             alone += [remedy] if together is not remedy else []
             yield together
     yield from alone
+    if fault.cause == "overflow":  # An exp that is merely huge may overflow a later product.
+        inputs = {each for op in _suspects(fault) for each in fault.syntax.sources_of(op.node)}
+        for op in fault.near("exp"):
+            yield from _remedies_of(fault, op) if op.node in inputs else ()
+    elif fault.cause == "masked-branch":  # A mask's -inf may have been multiplied by 0.
+        yield from masks.finite_mask(fault)
 
 
 def _remedies_of(fault: Fault, op: Op) -> Iterator[Remedy]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nanguard.remedies.fault import Fault, Remedy, axis_of, keep_of
+from nanguard.remedies.fault import Fault, Remedy, axis_of, keep_of, with_keyword
 from nanguard.remedies.observed import Observed
 from nanguard.remedies.syntax import Op
 
@@ -129,6 +129,12 @@ def spread(fault: Fault, op: Op) -> Iterator[Remedy]:
     for low in sized(_EPSILONS, held):
         new = fault.write("sqrt", x=fault.write("floor", x=square, low=low))
         yield Remedy(low, [(op.node, new)], [op.node], edges=[0])
+
+
+def epsilon_argument(fault: Fault, op: Op) -> Iterator[Remedy]:
+    """Optax's cosines have an epsilon, which is 0 unless it is given."""
+    if (fault.syntax.dotted(op.node.func) or "").startswith("optax."):
+        yield Remedy("epsilon", [with_keyword(fault, op.node, "epsilon", "1e-8")], [op.node])
 
 
 def off_origin(fault: Fault, op: Op) -> Iterator[Remedy]:

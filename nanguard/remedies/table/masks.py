@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from nanguard.remedies.fault import Fault, Remedy
 from nanguard.remedies.syntax import Op
@@ -14,6 +14,7 @@ _SAFE = {
     **dict.fromkeys(("exp", "expm1", "sinh", "cosh", "log1p", "acos", "asin", "atanh"), "0.0"),
     "acosh": "2.0",
 }
+_MOST_MASKS = 3
 
 
 def selection_of(fault: Fault, op: Op) -> tuple[Op, ast.expr, bool] | None:
@@ -46,28 +47,27 @@ def safe_input(fault: Fault, op: Op) -> Iterator[Remedy]:
 
 def finite_mask(fault: Fault) -> Iterator[Remedy]:
     """A row that is masked whole then has equal weights, and the other rows stay as they are."""
-    syntax = fault.syntax
     results = [op.node for op in fault.ops if (held := fault.held(op.node)) and not held.finite]
-    inputs = [each for op in fault.ops for each in syntax.sources_of(op.node)]
-    scopes = [inputs, [each for op in fault.nearby for each in ast.walk(op.node)]]
-    scopes.append(list(ast.walk(fault.source.tree)))
-    watched = [op.node for op in fault.near("softmax", "log_softmax") if fault.held(op.node)]
-    for nodes in scopes:
-        if masks := [each for each in dict.fromkeys(nodes) if _is_mask(fault, each)]:
-            for low in ("-1e9", "-1e4"):  # the first exceeds float16
-                changes = [(each, low) for each in masks]
-                yield Remedy(low, changes, (watched or results)[:1])
-            return
+    weights = [op.node for op in fault.near("softmax", "log_softmax") if fault.held(op.node)]
+    inputs = {each for op in fault.ops for each in fault.syntax.sources_of(op.node)}
+    masks = [each for each in fault.source.addresses if _is_mask(fault, each)]
+    masks.sort(key=lambda node: abs(node.lineno - fault.line))
+    # Elsewhere in the file, only a trial can tell which mask is the one.
+    groups = [[each for each in masks if each in inputs]]
+    groups += [[each] for each in masks if each not in inputs][:_MOST_MASKS]
+    for group in filter(None, groups):
+        for low in ("-1e9", "-1e4"):  # the first exceeds float16
+            yield Remedy(low, [(each, low) for each in group], (weights or results)[:1])
 
 
-def _is_mask(fault: Fault, node: ast.AST) -> bool:
-    """An -inf that is put into an array, and not compared with, or the start of a maximum."""
-    if not isinstance(node, ast.expr) or fault.syntax.number(node) != -math.inf:
-        return False
-    parent = fault.source.parents[node]
+def _is_mask(fault: Fault, node: ast.AST) -> TypeGuard[ast.expr]:
+    """An -inf that is put into an array, or a number that is -inf in float16."""
+    parent = fault.source.parents.get(node)
     if isinstance(parent, ast.Assign):
-        return isinstance(parent.targets[0], ast.Subscript)
-    return isinstance(parent, ast.Call | ast.keyword)
+        is_put = isinstance(parent.targets[0], ast.Subscript)
+    else:
+        is_put = isinstance(parent, ast.Call | ast.keyword | ast.BinOp)
+    return is_put and isinstance(node, ast.expr) and (fault.syntax.number(node) or 0) < -65504
 
 
 def padding_mask(fault: Fault, op: Op) -> Iterator[Remedy]:

@@ -28,12 +28,23 @@ def mean(fault: Fault, op: Op) -> Iterator[Remedy]:
         chosen = spread or fault.write(template, mask=mask, x=counted)
         count = fault.write("floor", x=fault.write("sum", options, x=chosen), low="1")
         options += f", where={fault.spelling.text(mask)}"
-    elif held.smallest == 0 and not isinstance(axis, ast.Tuple | ast.List):
-        count = fault.write("count_along" if axis else "count", x=counted, axis=axis or "")
+    elif _may_be_empty(fault, x) and not isinstance(axis, ast.Tuple | ast.List):
+        word = "count_along" if axis else "count"
+        count = fault.write(word, dtype=held.dtype, x=counted, axis=axis or "")
     else:
         return
     new = fault.write("{total} / {count}", total=fault.write("sum", options, x=x), count=count)
     yield Remedy("mean", [(op.node, new)], [op.node])
+
+
+def _may_be_empty(fault: Fault, node: ast.expr) -> bool:
+    """It is now, or it is selected by a mask, like the twin beside it that is empty now."""
+    syntax, held = fault.syntax, fault.held(node)
+    value = syntax.value_of(_counted(fault, syntax.value_of(node)))
+    index = value.slice if isinstance(value, ast.Subscript) else None
+    masked = index is not None and isinstance(syntax.value_of(index), ast.Compare | ast.UnaryOp)
+    selected = syntax.match(value, "boolean_mask", "masked_select") is not None
+    return masked or selected or (held is not None and held.smallest == 0)
 
 
 def _counted(fault: Fault, node: ast.expr) -> ast.expr:

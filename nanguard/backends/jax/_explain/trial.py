@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from nanguard.backends.jax._compile.program import Program
 from nanguard.backends.jax._protect.gradients import traced_afresh
-from nanguard.guard.replay.sandbox import replay_sandbox
+from nanguard.guard.replay.sandbox import StepInfo, replay_sandbox
 from nanguard.remedies.trial import Trial
 
 # The identity. It shows its operand when the interpreter runs it, and nothing when compiled.
@@ -101,8 +101,10 @@ def remember_call(program: Program, parameters: dict[str, Any], call: Sequence[A
 def retraced(program: Program, args: Sequence[Any], trial: Trial) -> Program | None:
     """None where the function is not known, as for one that was compiled ahead of time."""
     call = _calls.get(program)
-    if call is None or call.function() is None:
+    if call is None or (function := call.function()) is None:
         return None
-    with replay_sandbox(), edited(trial):
+    # What a step draws while it is traced is no batch, so only a draw that happens gives up.
+    state = StepInfo(function).random_state((), {})
+    with replay_sandbox(state, draws_kept=True), edited(trial):
         jaxpr = jax.make_jaxpr(lambda *flat: call(*flat))(*args)
     return Program(call.parameters | {"jaxpr": jaxpr})
