@@ -189,16 +189,6 @@ def test_a_concrete_function_reports_and_stops():
         step.get_concrete_function(*batch(0))(*map(tf.constant, batch(0, bad_row=0)))
 
 
-def test_a_bare_loop_traces_the_steps_after_a_bad_one(messages):
-    guard = Guard()
-    step = step_for(network(), guard.protect(SGD(0.1)))
-    for each in (batch(0, bad_row=0), batch(1), batch(2, bad_row=3)):
-        step(*map(tf.constant, each))
-    assert explained(guard) == [(0, None), (2, [3])]
-    assert any("--trace-from 0" in each for each in messages())
-    assert not tf.config.functions_run_eagerly()
-
-
 def test_a_label_that_only_xla_turns_into_nan_is_explained():
     guard, logits = Guard(), tf.Variable(tf.zeros((2, 3)))
     optimizer = guard.protect(SGD(0.1))

@@ -26,6 +26,7 @@ def install(settings: RunSettings) -> None:
     with RELEASES.supported():
         for moment in (PROTECT, CALLS, V1_OPTIMIZER, INSTALL):
             moment.apply(settings)
+    automatic_supervisor(TensorFlowSupervisor)  # A NaN may end a script that has no optimizer.
 
 
 def install_for_keras(settings: RunSettings) -> None:

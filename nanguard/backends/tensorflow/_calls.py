@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +35,7 @@ def on_function_call(original: Any, function: Any, /, *args: Any, **kwargs: Any)
         with shadowed(facts, "calling", FunctionCall(function, args, kwargs)):
             return original(function, *args, **kwargs)
     step, replay = TrainingCall.running(), running_replay()
-    traced = replay is not None or local.eager_pass.recorder is not None
-    if traced and tf.config.functions_run_eagerly():
+    if replay is not None and tf.config.functions_run_eagerly():
         args, kwargs = as_traced(function, args, kwargs)
         return original(function, *args, **kwargs)
     if step is not None and step.replayable:
@@ -59,11 +59,14 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     step = TrainingCall.running()
     if step is not None and not step.watched and _must_run_eagerly(facts):
         return _run_eagerly(step.call)
-    _before_graph(facts)
-    try:
-        result = run()
-    finally:
-        bad = after_graph(list(facts.targets))
+    with tracing.log_paused() if facts.targets else contextlib.nullcontext():
+        _before_graph(facts)
+        try:
+            result = run()
+        finally:
+            bad = after_graph(list(facts.targets))
+    if step is not None and facts.written and not (facts.targets or facts.differentiates):
+        step.join_evaluation(function.graph, facts)
     for check in facts.deferred_checks:
         check.answer(bad)
     return result
@@ -118,6 +121,8 @@ def _before_graph(facts: GraphFacts) -> None:
         target.prepare()
     if step is not None and facts.targets:
         step.join_graph(facts)
+    for target in facts.targets:
+        tracing.note_update(target)
 
 
 def _must_run_eagerly(facts: GraphFacts) -> bool:
@@ -137,7 +142,6 @@ def _run_eagerly(call: FunctionCall) -> Any:
         return call.function.python_function(*args, **kwargs)
     finally:
         thread.call = step
-        tracing.end(local.eager_pass)
         tf.config.run_functions_eagerly(before)
 
 

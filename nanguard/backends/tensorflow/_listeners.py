@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from typing import Any
@@ -23,16 +24,14 @@ def on_tape_enter(original: Any, tape: tf.GradientTape) -> Any:
     # Keras 2 enters the script's tape once more, to scale the loss.
     if not found.tapes and (found.tape() is not tape or found.origin is None):
         found.tape = weakref.ref(tape)
-        if found is local.eager_pass and running_replay() is None:
-            step = TrainingCall.running()
-            if step is None:
-                found.raise_unanswered_check()
-            if step is None or not step.replayable:
-                tracing.begin(found)
+        if found is local.eager_pass and not (running_replay() or TrainingCall.running()):
+            found.raise_unanswered_check()
         caller = sys._getframe(1)
         while is_own_file(caller.f_code.co_filename) and caller.f_back is not None:
             caller = caller.f_back
         found.open((caller.f_code.co_filename, caller.f_lineno))
+    if found is local.eager_pass:
+        tracing.open_tape(tape, outermost=not found.tapes)
     entered = original(tape)
     found.tapes += 1
     return entered
@@ -41,14 +40,15 @@ def on_tape_enter(original: Any, tape: tf.GradientTape) -> Any:
 def on_tape_exit(original: Any, tape: tf.GradientTape, *exception: Any) -> Any:
     found = current_pass()
     found.tapes = max(found.tapes - 1, 0)
+    tracing.close_tape()
     return original(tape, *exception)
 
 
 def on_tape_gradient(
     original: Any, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    tracing.resume(current_pass())
-    gradients = original(tape, target, sources, *args, **kwargs)
+    gradient = functools.partial(original, tape, target, sources, *args, **kwargs)
+    gradients = tracing.differentiate(gradient, target, sources)
     weighted = (args[0] if args else kwargs.get("output_gradients")) is not None
     _note_backward(() if weighted else target, sources, gradients)
     return gradients
@@ -103,5 +103,5 @@ def announce(written: Written) -> None:
         found.note_write(written)
     if not tf.executing_eagerly():
         note(GraphFacts(written={id(written.variable): written}))
-    elif step is not None and written.variable.dtype.is_integer:
-        step.remember([written.variable])
+    elif step is not None:
+        step.before_write(written)

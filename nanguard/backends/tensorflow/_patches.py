@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nanguard.backends.tensorflow import _calls, _checks, _clip, _internals, _listeners, _probes
-from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._explain import notices, tracing
 from nanguard.backends.tensorflow._explain.replay import on_strategy_run
 from nanguard.backends.tensorflow._internals import keras2
 from nanguard.backends.tensorflow._moments import (
@@ -128,6 +128,12 @@ PATCHES = table(
             f"{_internals.ITERATOR}._next_internal": _calls.on_draw,
             f"{_internals.ITERATOR}.get_next_as_optional": _calls.on_optional_draw,
         },
+    ),
+    *_rows(
+        PROTECT,
+        "A validation loss reaches no update, and shows only when the script reads it.",
+        _probes.read,
+        {_internals.HOST_READ: notices.on_read},
     ),
     *_rows(
         STRATEGY,

@@ -42,6 +42,10 @@ def keras_write() -> None:
     importlib.import_module(_internals.KERAS_BACKEND).Variable(0.0).assign(1.0)
 
 
+def read() -> None:
+    float(tf.constant(1.0))
+
+
 def random_draw() -> None:
     tf.random.Generator.from_seed(0).normal(())
 

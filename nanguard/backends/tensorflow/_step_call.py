@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._explain import notices, tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
 from nanguard.backends.tensorflow._explain.replay import ReplayPlan
 from nanguard.backends.tensorflow._graph_facts import GraphFacts
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.update import UpdateTarget
+from nanguard.backends.tensorflow._step.writes import Kind, Written
 from nanguard.backends.tensorflow._thread import local
+from nanguard.core.measurements import Role
 from nanguard.core.pending import PendingIncident
-from nanguard.guard.replay.sandbox import StepInfo
+from nanguard.guard.interfaces import Replayable
+from nanguard.guard.replay.sandbox import RandomState, StepInfo
 from nanguard.guard.step import StepCall
-from nanguard.guard.supervisor import Report, report_all
+from nanguard.guard.supervisor import Report, Supervisor, report_all
+
+if TYPE_CHECKING:
+    from nanguard.backends.tensorflow._explain.flight.playback import LoggedStep
 
 # A replay also runs the passes of the updates that came before the bad one in the same call.
 _MOST_REPEATED = 8
+_LARGEST_REWOUND = 1 << 16  # elements; to keep a variable's value makes its next write a copy
 
 _BadCalls = dict[tuple[UpdateTarget, int], FunctionCall]  # by the number of their step
 
@@ -33,13 +43,18 @@ class TrainingCall(StepCall):
         self._incidents: list[tuple[ProtectedVariables, PendingIncident]] = []
         self.watched = info is not None
         self._info = info
-        self._random = info and info.random_state(call.args, call.kwargs)
+        self._random = self._random_state() if info and self.replayable else None
+        self._logged: LoggedStep | None = None
+        self._metrics: list[Written] = []
         self._first_steps: dict[ProtectedVariables, int] = {}
         self._start: dict[int, tuple[Any, Any]] = {}  # variables, and their earlier values
         self._graphs: list[GraphFacts] = []
 
     @functools.cached_property
     def replayable(self) -> bool:
+        """Only a compiled function runs again. An eager one is in the flight recorder's log."""
+        if not isinstance(self.function, tf.types.experimental.PolymorphicFunction):
+            return False
         info = self._info or StepInfo(self.call.function)
         return not info.draws_data(self.call.args, self.call.kwargs)
 
@@ -47,10 +62,15 @@ class TrainingCall(StepCall):
         try:
             with self:
                 result = function(*self.args, **self.kwargs)
+        except tf.errors.OpError as error:
+            notices.note_failure(error, self._plan_to_mark)
+            raise
         finally:
             bad = self._incidents and self.report()
         if bad:
             local.eager_pass.reported = result
+        if self._metrics:
+            notices.check_metrics(self._metrics, self._plan_to_mark)
         return result
 
     def join(self, target: ProtectedVariables) -> None:
@@ -60,7 +80,10 @@ class TrainingCall(StepCall):
     def join_graph(self, facts: GraphFacts) -> None:
         """Call before a graph with guarded updates runs."""
         self._graphs.append(facts)
-        if not (self.watched or facts.differentiates):  # it only applies what it is given
+        supervisor = next(iter(facts.targets)).supervisor
+        role = Role.LOSS if facts.differentiates else Role.GRADIENT
+        self._logged = tracing.logged_step(supervisor, [(role, self.call[1:])], facts.targets)
+        if not facts.differentiates:  # it only applies what it is given
             source = cast(TrainingCall | None, local.eager_pass.source)
             self.replayable = source is not None and source.replayable
             if source is not None:
@@ -68,6 +91,19 @@ class TrainingCall(StepCall):
         for target in facts.targets:
             self.join(target)
             self.remember_start(target)
+
+    def join_evaluation(self, graph: tf.Graph, facts: GraphFacts) -> None:
+        """Call after a graph that has written variables, and taken no gradient."""
+        if notices.is_evaluation(self.function, graph):
+            self._metrics = [each for each in facts.written.values() if each.kind is Kind.METRIC]
+
+    def before_write(self, written: Written) -> None:
+        """A replay needs the seeds as they were, and the sums that the script keeps itself."""
+        variable = written.variable
+        small = (variable.shape.num_elements() or _LARGEST_REWOUND) < _LARGEST_REWOUND
+        is_state = written.kind is Kind.METRIC and small and not notices.is_keras_own(self.function)
+        if variable.dtype.is_integer or is_state:
+            self.remember([variable])
 
     def remember(self, variables: Iterable[Any]) -> None:
         """Keeps, for a replay, the values of variables that the step is about to change."""
@@ -102,13 +138,13 @@ class TrainingCall(StepCall):
 
     def _plan(
         self, target: ProtectedVariables, pending: PendingIncident, bad_calls: _BadCalls
-    ) -> ReplayPlan | None:
+    ) -> Replayable | None:
         bad_call = bad_calls.get((target, pending.step))
         earlier = 0 if bad_call else pending.step - self._first_steps[target]
-        # A watched function may also draw in Python, where nothing can stand in for its source.
-        batches = [each for facts in self._graphs for each in facts.draws if not self.watched]
+        batches = [each for facts in self._graphs for each in facts.draws]
         if earlier >= _MOST_REPEATED or not (bad_call or batches or self.replayable):
-            return None
+            applied = self._logged is not None and not any(f.differentiates for f in self._graphs)
+            return self._logged if applied else None
         call = bad_call or self.call
         updates = sum(each.tracker.step - first for each, first in self._first_steps.items())
         return ReplayPlan(
@@ -122,7 +158,47 @@ class TrainingCall(StepCall):
             replica=pending.measurements.origin or 0,
             xla=any(facts.xla for facts in self._graphs),
             exact=updates == 1,
+            supervisor=target.supervisor,
+            logged=self._logged if call.function is self.function else None,
         )
+
+    def _plan_to_mark(self, supervisor: Supervisor, start: Any, mark: Any) -> ReplayPlan | None:
+        """For a call that has gone wrong without a bad update. `start` is as in `ReplayPlan`."""
+        draws = [each.contents() for facts in self._graphs for each in facts.draws]
+        if not (draws or self.replayable):
+            return None
+        return ReplayPlan(
+            self.call,
+            draws,
+            list(self._first_steps),
+            None,
+            0,
+            [*self._start.values(), *start],
+            self._random or self._random_state(),
+            replica=0,
+            xla=False,
+            exact=False,
+            supervisor=supervisor,
+            logged=self._logged or tracing.logged_step(supervisor, [(Role.LOSS, self.call[1:])]),
+            mark=mark,
+        )
+
+    def _random_state(self) -> RandomState:
+        return (self._info or StepInfo(self.call.function)).random_state(*self.call[1:])
+
+
+def watched_call() -> FunctionCall | None:
+    call = TrainingCall.running()
+    return None if call is None else call.call
+
+
+def after_replicas(target: ProtectedVariables, strategy: Any, sources: Any) -> None:
+    """Reports an eager update under a strategy, from the log of the replica at fault."""
+    own = strategy.experimental_local_results(sources)
+    report_all(
+        Report(target.supervisor, each, own[min(each.measurements.origin or 0, len(own) - 1)])
+        for each in target.collect()
+    )
 
 
 def after_graph(targets: Sequence[ProtectedVariables]) -> bool:

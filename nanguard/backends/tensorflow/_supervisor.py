@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import nanguard.backends.tensorflow._patches  # noqa: F401  It fills the moments.
 from nanguard.backends.tensorflow import _internals
-from nanguard.backends.tensorflow._explain import tracing
+from nanguard.backends.tensorflow._explain import notices, tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._moments import (
@@ -36,6 +36,15 @@ from nanguard.patching.tracebacks import hide_own_frames
 
 class TensorFlowSupervisor(Supervisor):
     framework = "tensorflow"
+
+    def set_up(self) -> None:
+        tracing.enlist(self)
+
+    def on_uncaught(self, error: BaseException) -> None:
+        if self is notices.addressee():
+            from nanguard.backends.tensorflow._explain.errors import explain_error
+
+            explain_error(self, error)
 
     def protect(self, optimizer: Any, model: Any = None) -> None:
         inner = unwrapped(optimizer)
@@ -64,6 +73,7 @@ class TensorFlowSupervisor(Supervisor):
                 if _inside_a_step():
                     return step(*args, **kwargs)
                 local.eager_pass.applied = True
+                tracing.start_log()
                 result = TrainingCall(FunctionCall(step, args, kwargs), read_info()).run(step)
                 local.eager_pass.raise_unanswered_check()
                 return result
@@ -81,7 +91,7 @@ class TensorFlowSupervisor(Supervisor):
             report_all([Report(self, pending) for each in compiled for pending in each.collect()])
 
     def dismiss(self) -> None:
-        tracing.cancel(self)
+        tracing.dismiss(self)
         for optimizer, protection in list(protected.items()):
             if protection.supervisor is self:
                 del protected[optimizer]

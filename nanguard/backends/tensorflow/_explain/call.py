@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from nanguard.backends.tensorflow._explain.batches import by_name
 from nanguard.backends.tensorflow._explain.recorder import TensorFlowRecorder
-from nanguard.backends.tensorflow._explain.replay import by_name
 from nanguard.backends.tensorflow._internals import recording as internals
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace

@@ -30,6 +30,10 @@ NESTING = frozenset(
     "While StatelessWhile If StatelessIf Case StatelessCase PartitionedCall "
     "StatefulPartitionedCall".split()
 )
+_ACTING = frozenset(
+    "PyFunc PyFuncStateless EagerPyFunc IteratorGetNext IteratorGetNextSync "
+    "IteratorGetNextAsOptional QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2".split()
+)
 _DERIVATIVE_SCOPE = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
 
@@ -45,11 +49,15 @@ class GraphRecorder:
 
     def __init__(self, trace: Trace, site: Site | None = None) -> None:
         self.trace = trace
-        self._site = site
+        self.site = site
         self._records: dict[tf.Operation | None, Record] = {}
         self._stacks: dict[tf.Operation, Stack] = {}
         self._forward_graphs: dict[tf.Graph, tf.Graph] = {}  # by the graph of their derivative
         self._iteration: int | None = None
+
+    def relate(self, derivative: tf.Graph, forward: tf.Graph) -> None:
+        """Says whose operations those of a function's derivative are named after."""
+        self._forward_graphs[derivative] = forward
 
     def add(self, op: tf.Operation, inputs: Sequence[Slot], outputs: Sequence[Any]) -> list[Slot]:
         """Records an operation whose numeric outputs are known."""
@@ -72,15 +80,20 @@ class GraphRecorder:
             value.role = "input"
         return Slot(array, (value,))
 
-    def run(self, op: tf.Operation, inputs: Sequence[Slot]) -> list[Slot]:
-        """Runs an operation and records it. Raises where it cannot run outside its session."""
+    def run(
+        self, op: tf.Operation, inputs: Sequence[Slot], known: Sequence[Any] | None = None
+    ) -> list[Slot]:
+        """Runs an operation and records it. Raises where it cannot run outside its session.
+
+        `known` are the outputs that it really gave, where all of them were seen.
+        """
         if op.type in NESTING:
             return self._run_nested(op, inputs)
         if op.type == "Const":
             return [self.add_constant(op, tf.make_ndarray(op.get_attr("value")))]
         if op.type in ("ReadVariableOp", "Identity", "IdentityN"):
             return list(inputs)
-        outputs = _compute(op, [each.array for each in inputs])
+        outputs = known or _compute(op, [each.array for each in inputs])
         if handles_lists(op) or not all(holds_numbers(each.dtype) for each in op.outputs):
             held = tuple(dict.fromkeys(value for each in inputs for value in each.values))
             return [self._taken_out(op, held, array) for array in outputs]
@@ -108,11 +121,17 @@ class GraphRecorder:
             self._iteration = outer
         return state
 
-    def run_graph(self, graph: Any, inputs: Sequence[Slot]) -> list[Slot]:
+    def run_graph(
+        self, graph: Any, inputs: Sequence[Slot], results: Sequence[Any] = ()
+    ) -> list[Slot]:
+        """`results` are those of the real call. Under a tape they include most inner tensors."""
         slots = {tensor.name: slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
+        seen = {_behind_identities(t).name: a for t, a in zip(graph.outputs, results, strict=False)}
         for op in ancestors(graph.outputs, slots):
             if op.outputs[0].name not in slots:
-                outputs = self.run(op, [slots[tensor.name] for tensor in op.inputs])
+                known = [seen[each.name] for each in op.outputs if each.name in seen]
+                given = [slots[tensor.name] for tensor in op.inputs]
+                outputs = self.run(op, given, known if len(known) == len(op.outputs) else None)
                 slots.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
         return [slots[tensor.name] for tensor in graph.outputs]
 
@@ -141,7 +160,7 @@ class GraphRecorder:
         if stack.backward:
             return Place("backward", stack.site, None, self._records.get(self._forward_of(op)))
         phase = "update" if stack.updating else "forward"
-        return Place(phase, stack.site or self._site, op.name.rpartition("/")[0] or None)
+        return Place(phase, stack.site or self.site, op.name.rpartition("/")[0] or None)
 
     def _forward_of(self, op: tf.Operation) -> tf.Operation | None:
         """Within a function, only a derivative's name leads back."""
@@ -170,6 +189,12 @@ def ancestors(tensors: Sequence[tf.Tensor], given: Collection[str]) -> list[tf.O
     return order
 
 
+def _behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def handles_lists(op: tf.Operation) -> bool:
     return any(tensor.dtype is tf.variant for tensor in (*op.inputs, *op.outputs))
 
@@ -182,6 +207,8 @@ def _compute(op: tf.Operation, arrays: list[Any]) -> list[Any]:
         return [tf.gather(arrays[0], arrays[1], axis=axis, batch_dims=axis)]
     if op.type.startswith("CheckNumerics"):
         return arrays
+    if op.type in _ACTING or op.type.startswith("Collective"):
+        raise NotImplementedError(f"{op.type} must not run a second time")
     return internals.run_op(op.type, arrays, _attributes(op), len(op.outputs))
 
 

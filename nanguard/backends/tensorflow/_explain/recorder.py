@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain.eager import EagerLog
-from nanguard.backends.tensorflow._explain.stack import read_stack
+from nanguard.backends.tensorflow._explain.flight import log as flight
+from nanguard.backends.tensorflow._explain.stack import Stack, read_caller, read_stack
+from nanguard.backends.tensorflow._explain.values import arrays_in
 from nanguard.backends.tensorflow._internals import recording as internals
 from nanguard.backends.tensorflow._moments import TRACING, TRACING_XLA
 from nanguard.core.measurements import Role
@@ -39,11 +41,13 @@ class TensorFlowRecorder(Recorder):
         super().__init__(Trace("tensorflow"), warn_on_error)
         self.trace.inexact = "which ran without XLA" if xla else None
         self.xla = xla
-        self._log = EagerLog(self.trace, variables)
+        self.stack: Stack | None = None  # stands in for that of code which has no file
+        self.log = EagerLog(self.trace, variables)
 
     def attach(self, undo: contextlib.ExitStack) -> None:
         internals.add_op_callback(self._on_op)
         undo.callback(internals.remove_op_callback, self._on_op)
+        undo.enter_context(flight.paused())
         if not tf.config.functions_run_eagerly():  # else it is for whoever set it to put back
             tf.config.run_functions_eagerly(True)
             undo.callback(tf.config.run_functions_eagerly, False)
@@ -52,20 +56,20 @@ class TensorFlowRecorder(Recorder):
             undo.enter_context(TRACING_XLA.applied())
 
     def value_of(self, array: Any) -> Value:
-        return self._log.values.of_result(array)
+        return self.log.values.of_result(array)
 
     def inputs(self, tree: Any) -> None:
         """Names the step's data by their paths in `tree`, such as `{"x": x, "y": y}`."""
         with self.own_work():
             for name, array in leaves(tree, strict=False):
                 if isinstance(array, tf.Tensor | np.ndarray):
-                    self._log.values.declare(name, array)
+                    self.log.values.declare(name, array)
 
     def target(self, role: Role, tree: Any) -> None:
         """Marks a tensor or variable, or each in a tree of them, as having to be finite."""
         with self.own_work():
             for each in () if self.failed else tf.nest.flatten(tree):
-                for array in _arrays_in(each):
+                for array in arrays_in(each):
                     self.trace.target(role, self.value_of(array))
 
     def gradient(
@@ -105,16 +109,14 @@ class TensorFlowRecorder(Recorder):
         self._pauses += 1  # not `own_work`: this runs for every operation
         try:
             name = op_type if isinstance(op_type, str) else op_type.decode()
-            self._log.add(name, inputs, attributes or (), outputs or (), sys._getframe(1))
+            frame = sys._getframe(1)
+            for position, variable in internals.variables_passed(frame, len(inputs)).items():
+                if internals.is_pure(name):
+                    self.log.add_read(variable, inputs[position])
+            caller = read_caller(name, inputs, frame, internals.thread_state().scope_name)
+            caller = caller._replace(stack=self.stack or caller.stack)
+            self.log.add(name, inputs, attributes or (), outputs or (), caller)
         except Exception as error:
             self.fail(error)
         finally:
             self._pauses -= 1
-
-
-def _arrays_in(result: Any) -> list[Any]:
-    if internals.as_variable(result) is not None:
-        return [result]
-    found = (array for _, array in leaves(result, strict=False))
-    # Of sparse and ragged tensors, the values; their indices come along, and are finite.
-    return tf.nest.flatten(list(found), expand_composites=True)

@@ -1,4 +1,4 @@
-"""Runs a step again, eagerly and traced, up to its update, and puts back what it wrote."""
+"""Runs a `tf.function` again, eagerly and traced, up to its update, and undoes its writes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
-from nanguard.backends.tensorflow._explain.batches import FunctionCall
-from nanguard.backends.tensorflow._explain.trial import edited
+from nanguard.backends.tensorflow._explain.batches import FunctionCall, by_name
 from nanguard.backends.tensorflow._moments import KERAS_OPTIMIZER, REPLAY, STRATEGY, V1_OPTIMIZER
 from nanguard.backends.tensorflow._step.passes import new_eager_pass
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, UpdateTarget
@@ -25,10 +24,16 @@ from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
 from nanguard.guard.step import StepCall, thread
+from nanguard.guard.supervisor import Supervisor
 from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
+if TYPE_CHECKING:
+    from nanguard.backends.tensorflow._explain.flight.playback import LoggedStep
+    from nanguard.backends.tensorflow._explain.recorder import TensorFlowRecorder
+
 LATER_STATE = "which saw variables that the step had already changed"
+UNOPTIMISED = "which ran without TensorFlow's graph optimiser"
 
 
 @dataclass
@@ -38,16 +43,23 @@ class ReplayPlan(Replayable):
     call: FunctionCall
     draws: Sequence[Any]  # what its iterators gave it
     targets: Sequence[UpdateTarget]  # all that the step updates
-    target: UpdateTarget  # whose update was bad
+    target: UpdateTarget | None  # whose update was bad
     earlier: int  # how many of its updates came before that one, in the same call
     start: Sequence[tuple[Any, Any]]  # variables, and their values when the step began
     random: RandomState | None
     replica: int
     xla: bool
     exact: bool
+    supervisor: Supervisor
+    logged: LoggedStep | None = None  # the eager operations that made its arguments
+    # Without a `target`: marks what has to be finite, given the error that ended the call, if any.
+    mark: Callable[[TensorFlowRecorder, Exception | None], None] | None = None
 
     def can_replay(self) -> bool:
         return True
+
+    def explaining(self) -> contextlib.AbstractContextManager[object]:
+        return tracing.log_paused()
 
     def batch(self) -> Batch:
         args, kwargs = (tuple(self.draws), {}) if self.draws else self.call[1:]
@@ -57,6 +69,8 @@ class ReplayPlan(Replayable):
         return Replay(self).run()
 
     def rerun(self, trial: Trial) -> Trace | None:
+        from nanguard.backends.tensorflow._explain.trial import edited
+
         with edited(trial):
             return self.replay()
 
@@ -67,9 +81,7 @@ class Replay(StepCall):
     def __init__(self, plan: ReplayPlan) -> None:
         super().__init__(*plan.call)
         self._plan = plan
-        self._recorder = tracing.new_recorder(
-            plan.targets, plan.target.supervisor.warn_on_error, plan.xla
-        )
+        self._recorder = tracing.new_recorder(plan.targets, plan.supervisor.warn_on_error, plan.xla)
         self._draws = list(plan.draws)
         self._updates_left = plan.earlier
         self._trace: Trace | None = None
@@ -84,24 +96,41 @@ class Replay(StepCall):
             for variable, value in plan.start:
                 variable.assign(value)
             named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)
+            if plan.logged is not None:
+                plan.logged.play_for(self._recorder.log)
             self._recorder.inputs(of_replica(named, plan.replica))
             with self._recorder:
-                function(*args, **kwargs)
-                if any(
-                    each.keys & plan.target.places.keys() for each in local.eager_pass.backwards
-                ):
-                    self._end()  # the update was left to the caller
+                self._call(function, args, kwargs)
         return self._trace
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> None:
+        plan, failure = self._plan, None
+        try:
+            function(*args, **kwargs)
+        except Exception as error:
+            if plan.mark is None:
+                raise
+            failure = error
+        if plan.mark is not None:
+            plan.mark(self._recorder, failure)
+            self._trace = self._recorder.result()
+        elif plan.target is not None:
+            weights = plan.target.places.keys()
+            if any(each.keys & weights for each in local.eager_pass.backwards):
+                self._end()  # the update was left to the caller
 
     def _end(self) -> None:
         found, trace = local.eager_pass, self._recorder.trace
         self._recorder.target(Role.LOSS, found.observed.take(self))
-        buffers = CheckedTensors([], buffers=list(found.buffers.values())).judged_buffers
-        tracing.mark_buffers(self._recorder, buffers)
+        checked = CheckedTensors([], buffers=list(found.buffers.values()))
+        with self._recorder.paused():
+            self._recorder.target(Role.BUFFER, tracing.sound_buffers(checked))
         # What it has written outside the tape, such as a sum of gradients, was not rewound.
-        changed = [each for at, (each, _) in self._saved.items() if at not in found.buffers]
+        rewound = {*found.buffers, *(id(each) for each, _ in self._plan.start)}
+        changed = [each for at, (each, _) in self._saved.items() if at not in rewound]
         if any(map(is_inexact, changed)) or not self._plan.exact:
             trace.inexact = trace.inexact or LATER_STATE
+        trace.inexact = trace.inexact or UNOPTIMISED
         self._trace = self._recorder.result()
         raise ReplayEnd
 
@@ -117,7 +146,8 @@ class Replay(StepCall):
         """Stands in for every optimizer's update, and ends the replay at the bad one."""
         self._updates_left -= target is self._plan.target
         if self._updates_left < 0:
-            tracing.mark_update(self._recorder, update)
+            self._recorder.target(Role.GRADIENT, list(update.gradients.values()))
+            self._recorder.target(Role.RATE, update.rate())
             self._end()
 
     def stands_in_for(self, source: object) -> bool:
@@ -198,10 +228,3 @@ def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         args, kwargs = bound.args, bound.kwargs
     specs = [*signature, *[None] * len(args)]
     return tuple(map(convert, args, specs)), convert(kwargs)
-
-
-def by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    try:
-        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
-        return {"args": args, **kwargs}

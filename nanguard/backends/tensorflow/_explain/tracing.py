@@ -1,44 +1,37 @@
-"""Turns the recorder on for eager steps that cannot be replayed: from the tape to the update."""
+"""Turns the recorders on, and tells the flight recorder of tapes, gradients and updates."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
+import importlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._step.passes import Buffer, Pass
-from nanguard.backends.tensorflow._step.update import Update, UpdateTarget
-from nanguard.backends.tensorflow._thread import local
+from nanguard.backends.tensorflow._explain.batches import FunctionCall
+from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, UpdateTarget
+from nanguard.backends.tensorflow._step.variables import key
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
-from nanguard.diagnosis.trace import Trace
 from nanguard.guard import run
 from nanguard.guard.interfaces import Replayable
-from nanguard.guard.replay.recorder import Recorder
+from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
 from nanguard.reporting.failures import WarnOnError
 
 if TYPE_CHECKING:
+    from nanguard.backends.tensorflow._explain.flight.log import FlightLog
+    from nanguard.backends.tensorflow._explain.flight.playback import LoggedStep
     from nanguard.backends.tensorflow._explain.recorder import TensorFlowRecorder
 
-# A tape does not say which optimizer it is for. So an optimizer that wants its next step traced
-# has this many passes traced; and so many accumulated passes share one trace.
-_PASSES = 16
+Goals = list[tuple[Role, Any]]
 
-_wanted: weakref.WeakKeyDictionary[UpdateTarget, int] = weakref.WeakKeyDictionary()
+supervisors: weakref.WeakKeyDictionary[Supervisor, None] = weakref.WeakKeyDictionary()
 _warn_on_error = WarnOnError()
-
-
-class RecordedStep(Replayable):
-    """A step that cannot be replayed, and may have run traced."""
-
-    def __init__(self, recorder: Recorder | None) -> None:
-        self._recorder = recorder
-
-    def recorded(self) -> Trace | None:
-        return None if self._recorder is None else self._recorder.result()
 
 
 def recorder_type() -> type[TensorFlowRecorder]:
@@ -77,71 +70,159 @@ def asked_for(step: int) -> bool:
     return settings is not None and settings.trace_from is not None and step >= settings.trace_from
 
 
-def plan(target: UpdateTarget) -> None:
-    """Call after an update."""
-    tracker = target.tracker
-    if asked_for(tracker.step) or (
-        tracker.bad_steps and target.supervisor.wants_trace(tracker.step)
-    ):
-        _wanted[target] = _PASSES
-    else:
-        _wanted.pop(target, None)
+@functools.cache
+def _flight() -> Any:
+    """Likewise imported late. None if that fails."""
+    with _warn_on_error("the flight recorder"):
+        return importlib.import_module(f"{__package__}.flight.log")
+    return None
 
 
-def begin(found: Pass) -> None:
-    """Call before the outermost tape opens."""
-    accumulating = found.origin is not None and bool(found.backwards)
-    if found.recorder is not None and accumulating and found.passes_recorded < _PASSES:
-        found.passes_recorded += 1
-        return
-    end(found)
-    if not (_wanted or asked_for(0)):
-        return
-    targets = list(_wanted)
-    for target in targets:
-        _wanted[target] -= 1
-        if not _wanted[target]:
-            del _wanted[target]
-    with _warn_on_error("the tracer"):
-        recorder = new_recorder(targets, _warn_on_error)
-        recorder.start()
-        found.recorder, found.passes_recorded = recorder, 1
+def _is_wanted() -> bool:
+    settings = run.current()
+    asked = settings is not None and settings.trace_from is not None
+    return any(asked or each.policy.replay for each in list(supervisors))
 
 
-def resume(found: Pass) -> None:
-    """For a second optimizer's gradients, from the same forward pass."""
-    if found.recorder is not None:
-        found.recorder.start()
+def enlist(supervisor: Supervisor) -> None:
+    supervisors[supervisor] = None
+    start_log()
 
 
-def pause(found: Pass, update: Update) -> None:
-    if found.recorder is not None:
-        mark_update(found.recorder, update)
-        found.recorder.stop()
+def dismiss(supervisor: Supervisor) -> None:
+    supervisors.pop(supervisor, None)
+    if not _is_wanted() and _flight() is not None:
+        _flight().stop()
 
 
-def end(found: Pass) -> None:
-    if found.recorder is not None:
-        found.recorder.stop()
-        found.recorder = None
+def start_log() -> FlightLog | None:
+    if thread.replaying or not (_is_wanted() and tf.executing_eagerly()) or _flight() is None:
+        return None
+    return _flight().start(_is_wanted)
 
 
-def cancel(supervisor: Supervisor) -> None:
-    """Ends this thread's trace, and has none of the supervisor's later steps traced."""
-    end(local.eager_pass)
-    for target in [each for each in _wanted if each.supervisor is supervisor]:
-        del _wanted[target]
+def current_log() -> FlightLog | None:
+    """This thread's, unless it is resting or paused."""
+    log = _flight() and _flight().current()
+    return log if log is not None and not log.pauses else None
 
 
-def mark_update(recorder: Recorder, update: Update) -> None:
-    """The recorder has the loss and the gradients as they were differentiated; this is the rest."""
-    recorder.target(Role.GRADIENT, list(update.gradients.values()))
-    rate = update.rate()
-    if rate is not None:
-        recorder.target(Role.RATE, rate)
+def log_paused() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if _flight() is None else _flight().paused()
 
 
-def mark_buffers(recorder: Recorder | None, buffers: Sequence[Buffer]) -> None:
-    if recorder is not None:
-        sound = [each.written.variable for each in buffers if measure(each.before).finite]
-        recorder.target(Role.BUFFER, sound)
+def open_tape(tape: tf.GradientTape, outermost: bool) -> None:
+    log = start_log() if outermost else current_log()
+    if log is not None and not log.pauses:
+        if outermost and tape not in log.tapes:
+            log.begin_pass()
+        log.tapes.add(tape)
+
+
+def close_tape() -> None:
+    if (log := current_log()) is not None:
+        log.keep_whole()
+
+
+def differentiate(gradient: Callable[[], Any], target: Any, sources: Any) -> Any:
+    log = current_log() if tf.executing_eagerly() else None
+    if log is None:
+        return gradient()
+    log.backward += 1
+    try:
+        gradients = gradient()
+    finally:
+        log.backward -= 1
+    if not log.backward:  # as it is within `tf.recompute_grad`
+        pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False)
+        reached = (it for it, found in pairs if found is not None and not isinstance(it, tf.Tensor))
+        log.note_pass(target, gradients, map(key, reached))
+    return gradients
+
+
+def logged_step(
+    supervisor: Supervisor, goals: Goals, targets: Iterable[UpdateTarget] = ()
+) -> LoggedStep | None:
+    """All that the log has now, to be played back as far as it leads to the `goals`."""
+    log = _flight() and _flight().current()
+    if log is None:
+        return None
+    from nanguard.backends.tensorflow._explain.flight.playback import LoggedStep
+
+    return LoggedStep(log, goals, targets, supervisor.warn_on_error)
+
+
+def note_update(target: UpdateTarget) -> None:
+    if (log := _flight() and _flight().current()) is not None:
+        log.note_update(target.places)
+
+
+class EagerUpdate:
+    """Keeps the log while an update is judged, and for longer only if that is bad."""
+
+    def __init__(self, target: UpdateTarget, update: Update, checked: CheckedTensors) -> None:
+        self.update = dataclasses.replace(update, run=self._run)
+        self._target, self._given, self._checked = target, update, checked
+        self._log = current_log()
+        self._step = target.tracker.step
+        self._logged: LoggedStep | None = None
+
+    def __enter__(self) -> EagerUpdate:
+        if self._log is not None:
+            self._log.pauses += 1
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.update = self._given  # which ends a cycle that would keep the gradients alive
+        if self._log is not None:
+            self._log.pauses -= 1
+            self._log.note_update(self._target.places)
+
+    def on_bad_step(self) -> None:
+        """Call while weights and buffers are as the step left them."""
+        target = self._target
+        with target.supervisor.warn_on_error("the flight recorder"):
+            goals = [*goals_of(self._checked), (Role.RATE, self._rate())]
+            self._logged = logged_step(target.supervisor, goals, [target])
+            if self._logged is not None:
+                self._logged.freeze()
+
+    def source(self, call: FunctionCall | None) -> Replayable:
+        """`call` is of the watched function that made the update."""
+        step = self._logged or logged_step(self._target.supervisor, [])
+        if step is None or self._log is None:
+            return _Unlogged(call)
+        step.call, step.always = call, asked_for(self._step)
+        return step
+
+    def _rate(self) -> Any:
+        if self._log is None:
+            return None
+        with self._log.following_optimizer():
+            return self._given.rate()
+
+    def _run(self, gradients: Any) -> Any:
+        if self._log is not None:
+            self._log.note_update(self._target.places)
+        return self._given.run(gradients)
+
+
+class _Unlogged(Replayable):
+    def __init__(self, call: FunctionCall | None) -> None:
+        self._call = call
+
+    def batch(self) -> Any:
+        return self._call and self._call[1:]
+
+
+def sound_buffers(checked: CheckedTensors) -> list[Any]:
+    return [each.written.variable for each in checked.judged_buffers if measure(each.before).finite]
+
+
+def goals_of(checked: CheckedTensors) -> Goals:
+    return [
+        (Role.LOSS, checked.loss),
+        *((Role.GRADIENT, list(stage.values())) for stage in checked.stages),
+        (Role.BUFFER, sound_buffers(checked)),
+        (Role.CHECK, [check.tensor for check in checked.checks]),
+    ]

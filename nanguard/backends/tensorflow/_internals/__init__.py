@@ -28,6 +28,8 @@ Kept = TypeVar("Kept")
 _PYTHON = "tensorflow.python"
 FUNCTION = f"{_PYTHON}.eager.polymorphic_function.polymorphic_function:Function"
 CONCRETE_FUNCTION = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction"
+# `float`, `numpy`, `format` and `bool` all end in this method.
+HOST_READ = f"{_PYTHON}.framework.ops:_EagerTensorBase._numpy"
 SESSION = f"{_PYTHON}.client.session:BaseSession"
 KERAS_CALLABLE = "_make_callable_from_options"  # by which Keras 2 runs a session
 ITERATOR = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -23,6 +24,9 @@ from tensorflow.python.util import tf_stack
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
 eager_mode = context.eager_mode
+id_of = operator.attrgetter("_id")  # see `tensor_id`
+size_of = operator.methodcaller("_num_elements")
+rank_of = operator.methodcaller("_rank")
 untaped = record.stop_recording
 is_taping = record.could_possibly_record
 
@@ -34,6 +38,33 @@ CUSTOM_DERIVATIVE = next(
     each for each in CUSTOM_FORWARD.co_consts if getattr(each, "co_name", "") == "actual_grad_fn"
 )
 GRAPH_BACKPROPAGATION = "_GradientsHelper"
+
+
+def thread_state() -> Any:
+    """Has this thread's `op_callbacks`, which a strategy shares with the threads of its replicas,
+    and its `scope_name`, to which each Keras layer adds its own name."""
+    return context.context()._thread_local_data
+
+
+def can_differentiate(tape: Any) -> bool:
+    """Whether a tape still holds its operations."""
+    return tape._tape is not None
+
+
+@functools.lru_cache(maxsize=2048)
+def is_pure(op_type: str) -> bool:
+    """Whether the operation's results follow from its inputs, and it does nothing else."""
+    definition = op_def_registry.get(op_type)
+    if definition is None or definition.is_stateful or op_type.startswith("Py"):
+        return False
+    opaque = {each.as_datatype_enum for each in (tf.resource, tf.variant, tf.string)}
+    arguments = (*definition.input_arg, *definition.output_arg)
+    calls = any("func" in each.type for each in definition.attr)
+    return not calls and all(each.type not in opaque for each in arguments)
+
+
+def is_function(op_type: str) -> bool:
+    return op_type.startswith("__")
 
 
 def derivative_key(frame: FrameType) -> int:
@@ -70,10 +101,25 @@ def called_graph(op_type: str, frame: FrameType | None) -> Any:
 
 def as_variable(candidate: Any) -> tf.Variable | None:
     """The variable that the object is, or that Keras keeps in it, unless it is only half made."""
-    if type(candidate).__module__.startswith("keras."):
+    if type(candidate).__module__.startswith("keras.") and not isinstance(candidate, tf.Variable):
         candidate = getattr(candidate, "_value", None)  # `.value` may be a cast of it
     is_variable = isinstance(candidate, resource_variable_ops.BaseResourceVariable)
     return candidate if is_variable and hasattr(candidate, "name") else None
+
+
+def variables_passed(frame: FrameType, count: int) -> dict[int, tf.Variable]:
+    """By position, the variables that the operation which runs in `frame` was handed. It reads
+    them in C++, which no callback sees."""
+    names, given = frame.f_code.co_varnames[: min(count, frame.f_code.co_argcount)], frame.f_locals
+    found, position = {}, 0
+    for name in names:
+        argument = given.get(name)
+        joined = count > len(names) or name in ("values", "inputs")
+        for each in argument if joined and type(argument) in (list, tuple) else (argument,):
+            if issubclass(type(each), resource_variable_ops.BaseResourceVariable):
+                found[position] = each
+            position += 1
+    return found
 
 
 def uses_xla(function: Any) -> bool:
@@ -107,6 +153,19 @@ def run_op(op_type: str, inputs: Iterable[Any], attributes: dict[str, Any], coun
         return execute.quick_execute(op_type, count, tensors, tuple(flat), context.context())
 
 
+def repeat_op(op_type: str, inputs: Sequence[Any], attributes: Any, count: int) -> Any:
+    """Runs an operation as its callback saw it. No callback and no tape sees it."""
+    named = dict(zip(attributes[::2], attributes[1::2], strict=True))
+    return run_op(op_type, inputs, named, count)
+
+
+def repeat_op_openly(op_type: str, inputs: Sequence[Any], attributes: Any, count: int) -> Any:
+    """Likewise, but on the tape. The caller shows it to the callbacks."""
+    outputs = repeat_op(op_type, inputs, attributes, count)
+    backprop.record_gradient(op_type, list(inputs), attributes, outputs)
+    return outputs
+
+
 def autograph_origins() -> dict[tuple[str, int], tuple[str, int, str]]:
     """For each (file, line) of running code that AutoGraph generated, its source's."""
     return tf_stack._source_mapper_stacks[threading.get_ident()][-1].get_effective_source_map()
@@ -118,7 +177,7 @@ def inner_graphs(op: tf.Operation) -> list[Any]:
         return [op._cond_graph, op._body_graph]
     if op.type.endswith("If"):
         return [op._true_graph, op._false_graph]
-    if op.type.endswith("PendingIncident"):
+    if op.type.endswith("Case"):
         return [getattr(op, f"_branch_graph_{at}") for at in range(len(op.get_attr("branches")))]
     return [op.graph._get_function(op.get_attr("f").name).graph]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -22,7 +23,11 @@ from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Pass, in_reach
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, take_checked
 from nanguard.backends.tensorflow._step.variables import key
-from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
+from nanguard.backends.tensorflow._step_call import (
+    TrainingCall,
+    after_replicas,
+    watched_call,
+)
 from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
@@ -100,7 +105,6 @@ def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
         _training_lines.update(
             each.origin for each in found.backwards if not each.keys.isdisjoint(update.gradients)
         )
-        tracing.pause(found, update)
     checked = take_checked(found, update.gradients, update.loss_scale)
     if not tf.executing_eagerly():
         for check in checked.checks:
@@ -110,8 +114,11 @@ def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
         found.applied = outcome.applied & (found.applied if in_reach(found.applied) else True)
         return outcome
     if tf.distribute.has_strategy():
-        found.applied &= graph_gate.build(target, update, checked).applied
-        tf.distribute.get_replica_context().merge_call(lambda _: after_graph([target]))
+        with tracing.EagerUpdate(target, update, checked) as logged:
+            logged.on_bad_step()  # Only the graph's journal will tell whether it is one.
+            found.applied &= graph_gate.build(target, update, checked).applied
+            merge_call = tf.distribute.get_replica_context().merge_call
+            merge_call(functools.partial(after_replicas, target), (logged.source(None),))
     else:
         _submit_eagerly(target, update, checked, found)
     return None
@@ -126,26 +133,21 @@ def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -
 def _submit_eagerly(
     target: ProtectedVariables, update: Update, checked: CheckedTensors, found: Pass
 ) -> None:
-    running = TrainingCall.running()
-    call = running or cast(TrainingCall | None, found.source)
+    call = cast(TrainingCall | None, found.source)  # the compiled one that took the gradients
     if call is not None:
         call.join(target)
 
     def on_bad_step() -> None:
         found.reported = [checked.loss, checked.clip and checked.clip.norm]
-        tracing.mark_buffers(found.recorder, checked.judged_buffers)
+        logged.on_bad_step()
         if call is not None:
             call.remember_start(target, checked.buffers)
 
-    attempt, pending = EagerGate(target, update, checked, on_bad_step).run()
+    with tracing.EagerUpdate(target, update, checked) as logged:
+        attempt, pending = EagerGate(target, logged.update, checked, on_bad_step).run()
     found.applied &= attempt.applies
-    if call is None or not call.replayable:
-        try:
-            if pending is not None:
-                target.supervisor.report(pending, tracing.RecordedStep(found.recorder))
-        finally:
-            tracing.plan(target)
-    elif pending is not None:
+    if pending is not None and call is not None and call.replayable:
         call.hold(target, [pending])
-        if call is not running:  # the compiled call has already returned
-            call.report()
+        call.report()
+    elif pending is not None:
+        target.supervisor.report(pending, logged.source(watched_call()))

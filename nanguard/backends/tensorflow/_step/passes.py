@@ -15,7 +15,6 @@ from nanguard.backends.tensorflow._step.variables import key
 from nanguard.backends.tensorflow._step.writes import Kind, Written
 from nanguard.core.sites import Site
 from nanguard.guard.losses import ObservedLosses
-from nanguard.guard.replay.recorder import Recorder
 from nanguard.guard.step import StepCall
 
 # Eagerly, what no update takes must not pile up.
@@ -70,8 +69,6 @@ class Pass:
         self.graph: tf.Graph | None = None  # in which the outermost of them records
         self.origin: Any = None  # the line that opened it, until an update follows
         self.source: StepCall | None = None  # the compiled call that made it, and left the update
-        self.recorder: Recorder | None = None
-        self.passes_recorded = 0
         # After an update: in a graph, whether it was bad; eagerly, what it was found bad in.
         self.reported: Any = None
         self.applied: Any = True  # whether the policy has let the updates run

@@ -1,0 +1,1 @@
+"""The flight recorder, which explains eager steps without running them again."""
