@@ -153,6 +153,7 @@ def with_lightning():
         """Lightning's own refuses anything but CUDA."""
 
         setup_environment = pl.strategies.DDPStrategy.setup_environment
+        setup_distributed = pl.strategies.DDPStrategy.setup_distributed
 
         def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
             return deepspeed.initialize(model=model, optimizer=optimizer, config=self.config)[:2]

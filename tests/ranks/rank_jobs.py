@@ -72,7 +72,7 @@ def main():
         for scenario, run in importlib.import_module(name).scenarios(Path(sys.argv[1])):
             print("scenario", scenario, flush=True)
             results[scenario] = run()
-    Path(sys.argv[1], f"rank{RANK}.json").write_text(json.dumps({**results, "said": said}))
+            Path(sys.argv[1], f"rank{RANK}.json").write_text(json.dumps({**results, "said": said}))
     dist.barrier()
     dist.destroy_process_group()
 
