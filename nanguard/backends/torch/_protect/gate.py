@@ -278,7 +278,7 @@ class TorchGate(Gate):
             if verdict.kind:
                 origin, seen = consensus.find_origin(ranks, self._step.passes, self._signs)
                 if not seen and verdict.kind == NONFINITE:
-                    engines.doubt_origin(protected)
+                    engines.doubt_origin(protected, pending)
             else:  # A divergence is no rank's fault, and is still to be printed only once.
                 origin = int(min(ranks.gather([rank()]))[0])
             pending.measurements.origin = origin

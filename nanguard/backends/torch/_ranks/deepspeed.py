@@ -95,6 +95,8 @@ class _EngineGate(TorchGate):
         protected, shards = self.protected, self.protected.parameters
         assert isinstance(shards, _Shards)
         passes = [shards.passes.popleft() for _ in range(len(shards.passes))]
+        if passes and (own := protected.backward.others.own) is not None:
+            passes[-1].own_gradients = own.take() or []
         stated = protected.supervisor.observed.take(protected, thread.passes)
         buffers = protected.buffers
         return protected.meter.start(self.optimizer, passes, stated, buffers, None, verify_weights)
@@ -157,7 +159,7 @@ def _adopt(engine: Any) -> ProtectedOptimizer | None:
     protected.aside, protected.foreign = True, False
     protected.parameters = protected.explainer.parameters = shards = _Shards(engine)
     protected.meter = StepMeter(shards, protected.tracker.baseline, protected.backward.schedule)
-    protected.backward.others.tie(_ranks_of(engine))
+    protected.backward.others.tie(_ranks_of(engine), shards.tensors)
     protected.tracker.drop_snapshots()
     if protected.tracker.policy.rollbacks and not rank():
         protected.supervisor.say_once(_NO_ROLLBACKS, _NO_ROLLBACKS)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import rank
 from nanguard.backends.torch._ranks.observer import RankObserver
 from nanguard.core.measurements import Measurements, Role
+from nanguard.core.pending import PendingIncident
 from nanguard.guard.tracker import Attempt
 
 _BY_HAND = (
@@ -52,10 +55,11 @@ def stand_aside(protected: ProtectedOptimizer, engine: str) -> None:
         protected.supervisor.say_once(("engine", name), _UNKNOWN.format(name, engine))
 
 
-def doubt_origin(protected: ProtectedOptimizer) -> None:
+def doubt_origin(protected: ProtectedOptimizer, pending: PendingIncident) -> None:
     """Call when no rank has seen anything bad of its own."""
     own = protected.backward.others.own
     if own is not None and own.sampled:
         own.read_all()
+        pending.policy = dataclasses.replace(pending.policy, replay=False)  # It would find nothing.
         if not rank():
             protected.supervisor.say_once("origin", _GUESS)

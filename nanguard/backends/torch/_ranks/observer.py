@@ -46,9 +46,10 @@ class RankObserver:
         """Those that make the present update together, or else made the last one."""
         return self.engine if self._together else None
 
-    def tie(self, ranks: Ranks | None) -> None:
+    def tie(self, ranks: Ranks | None, tensors: Sequence[torch.Tensor]) -> None:
         """For an engine that takes all updates through a gate of its own."""
         self.engine, self._searched, self._judged = ranks, 1 << 62, True
+        self.own = OwnGradients(tensors, on_arrival=True) if ranks else None
 
     def before_pass(self, roots: Sequence[torch.Tensor], scanned: bool) -> None:
         if not in_process_group():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,9 +23,13 @@ class OwnGradients:
 
     So there, only a few are read after the first pass. A NaN flows on to the gradients that are
     computed later, and the last of all is among those few.
+
+    With `on_arrival`, a gradient is read before it is added to `.grad`, from where DeepSpeed takes
+    it at once.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], on_arrival: bool = False) -> None:
+        self._on_arrival = on_arrival
         self.wanted = True  # for the coming pass
         self.sampled = False
         self._may_sample = True
@@ -40,8 +45,9 @@ class OwnGradients:
         scans, order, self._scans, self._order = self._scans, self._order, [], []
         first = self._tensors[order[0]]() if order else None
         if first is not None and not first.is_cpu and self._may_sample and not self.sampled:
-            kept = order[:: -max(1, -(-len(order) // _SAMPLES))]
-            self.sampled = len(kept) < len(order)
+            once = list(dict.fromkeys(order))
+            kept = once[:: -math.ceil(len(once) / _SAMPLES)]
+            self.sampled = len(kept) < len(once)
             for index in self._handles.keys() - kept if self.sampled else ():
                 self._handles.pop(index).remove()
         return scans if order else None
@@ -57,7 +63,10 @@ class OwnGradients:
                 continue
             if tensor.requires_grad and tensor.is_leaf and not torch.nn.parameter.is_lazy(tensor):
                 hook = functools.partial(_on_gradient, weakref.ref(self), index)
-                self._handles[index] = tensor.register_post_accumulate_grad_hook(hook)
+                if self._on_arrival:
+                    self._handles[index] = tensor.register_hook(hook)
+                else:
+                    self._handles[index] = tensor.register_post_accumulate_grad_hook(hook)
 
 
 def leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -72,13 +81,16 @@ def leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
                 yield leaf
 
 
-def _on_gradient(reference: weakref.ref[OwnGradients], index: int, parameter: torch.Tensor) -> None:
+def _on_gradient(reference: weakref.ref[OwnGradients], index: int, given: torch.Tensor) -> None:
     own = reference()
-    if own is not None and parameter.grad is not None and not replaying():
+    if own is None or replaying():
+        return
+    gradient = given if own._on_arrival else given.grad
+    if gradient is not None:
         own._order.append(index)
-        if own.wanted or parameter.is_cpu:
+        if own.wanted or gradient.is_cpu:
             with _internals.unrecorded():
-                own._scans.append(scan_later([""], [parameter.grad], Detail.NORM))
+                own._scans.append(scan_later([""], [gradient], Detail.NORM))
 
 
 def _remove(handles: dict[int, Any]) -> None:
