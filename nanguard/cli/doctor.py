@@ -113,7 +113,8 @@ def _patch_list(findings: list[Finding]) -> str:
 
 
 def _examine_apart(library: str) -> list[Finding]:
-    if importlib.util.find_spec(library) is None:
+    spec = importlib.util.find_spec(library)
+    if spec is None or spec.origin is None:  # A folder of that name is no library.
         return [Finding(library, "not installed")]
     # The same path as ours: `-c` alone would put the current folder on it.
     code = (
@@ -152,7 +153,8 @@ def _examine(library: str) -> None:
         if not devices:
             report("none found")
             return
-    for patch in importlib.import_module(f"nanguard.{_PATCHED[library]}").PATCHES:
+    table = _PATCHED.get(library)
+    for patch in importlib.import_module(f"nanguard.{table}").PATCHES if table else ():
         try:
             failure = "its probe did not reach it" if patch.fires() is False else None
         except Exception as error:

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from nanguard.core.incident import Incident
@@ -117,6 +118,8 @@ def _after_import(module: str, callback: Callable[[], None]) -> None:
 
 
 def _install_adapter(module: str, package: str, settings: RunSettings) -> None:
+    if not _is_framework(module):
+        return
     try:
         importlib.import_module(f"nanguard.{package}._auto").install(settings)
     except Exception as error:
@@ -125,6 +128,13 @@ def _install_adapter(module: str, package: str, settings: RunSettings) -> None:
             _after_import("optax", functools.partial(_refuse, module, error))
         else:
             _refuse(module, error)
+
+
+def _is_framework(module: str) -> bool:
+    """A script may import a stub, or a folder or file of its own, under a framework's name."""
+    found = sys.modules.get(module)
+    file = vars(found).get("__file__") if isinstance(found, ModuleType) else None
+    return isinstance(file, str) and Path(file).name != f"{module}.py"
 
 
 def _refuse(module: str, error: Exception) -> NoReturn:

@@ -81,3 +81,14 @@ def test_a_script_that_fails_for_its_own_reasons_gets_no_word(run_script, source
 def test_the_version(tmp_path):
     expected = f"nanguard {importlib.metadata.version('nanguard')}\n"
     assert call([*NANGUARD, "--version"], tmp_path).stdout == expected
+
+
+def test_a_folder_or_file_named_like_a_framework_is_left_alone(run_script, tmp_path):
+    (tmp_path / "jax.py").write_text("mine = True")
+    done = run_script("""
+        import sys, types, jax, nanguard
+        sys.modules["tensorflow"], sys.modules["keras"] = types.ModuleType("tensorflow"), None
+        nanguard.install(nanguard.Policy())
+        print(jax.mine)
+    """)
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
