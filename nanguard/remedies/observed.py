@@ -32,6 +32,7 @@ class Observed:
         self.is_array = False  # and no Python number
         self.finite = True
         self.has_zero = False
+        self.whole = True  # all its finite values are whole numbers
         self.smallest = math.inf  # number of elements
         self.low, self.high = math.inf, -math.inf
         self._samples: list[_Sample] = []
@@ -53,6 +54,7 @@ class Observed:
         self.has_zero |= not array.all()
         if finite.any():
             values = array if finite.all() else array[finite]
+            self.whole = self.whole and (not self.is_float or not (values % 1).any())
             self.low = min(self.low, float(values.min()))
             self.high = max(self.high, float(values.max()))
         if array.size and self._kept < _MOST_KEPT:

@@ -93,6 +93,7 @@ class _Search:
         fault.learned = _is_learned(before.trace)
         self._tried.add(source.text)
         for remedy in table.remedies(fault):
+            current_limit().check()
             if self._runs >= _MOST_RUNS:
                 break
             edited = _apply(source, remedy)

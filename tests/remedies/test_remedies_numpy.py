@@ -18,6 +18,12 @@ CURED = {
     "alias": ("loss = ln(h * h * k).mean()", 0, "ln(np.maximum(h * h * k, 1e-12))"),
     "power": ("loss = ((h * h + k) ** 0.5).mean()", -9, "np.maximum(h * h + k, 1e-12)"),
     "count": ("m = k > 0\nloss = ((h * m).sum(1) / m.sum(1)).mean()", 0, "(m.sum(1), 1)"),
+    "no positives": (
+        "n = (k[1] > 0).astype(float).sum()\nloss = (h * h).sum() / n",
+        0,
+        "np.maximum(n, 1.0)",
+    ),
+    "weights": ("loss = (h[1] * k[1]).sum() / k[1].sum()", 0, "np.maximum(k[1].sum(), 1e-8)"),
     "in place": ("u = h * k\nu /= np.abs(u).sum(1)[:, None]\nloss = u.mean()", 0, "1e-8"),
     "both logs": (
         "s = h * k\np = 1 / (1 + np.exp(-s))\nloss = -(np.log(p) + np.log(1 - p)).mean()",

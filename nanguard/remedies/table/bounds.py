@@ -21,6 +21,8 @@ _EPSILONS = {"float16": ("1e-4",), "": ("1e-12", "1e-30")}
 _DENOMINATORS = {"float16": ("1e-4",), "": ("1e-8", "1e-16")}
 _MARGINS = {"float16": ("1e-3",), "bfloat16": ("1e-2",), "float64": ("1e-12",), "": ("1e-6",)}
 _EXPONENTS = {"float16": ("10.0", "5.0"), "": ("15.0", "10.0", "30.0", "80.0")}
+_CASTS = "float to type type_as cast astype item detach unsqueeze view reshape".split()
+_TESTS = "eq ne gt ge lt le equal not_equal greater less bool sequence_mask".split()
 _ROUNDING_ERROR = 0.02  # further outside (-1, 1), the argument is no cosine that was rounded
 # These are steep at their edges, so their results are compared as their arguments.
 _INVERSES = {"acos": np.cos, "asin": np.sin, "atanh": np.tanh}
@@ -90,15 +92,30 @@ def denominator(fault: Fault, op: Op) -> Iterator[Remedy]:
     held = fault.held(x)
     if held is None or fault.syntax.number(x) is not None:
         return
-    if not held.is_array:
-        changes = [("count", fault.write("$max({x}, 1)", x=x))] if held.dtype == "int" else []
-    elif not held.is_float:
-        changes = [("count", fault.write("floor", x=x, low="1"))] if held.low >= 0 else []
-    else:
-        template = "floor" if held.low >= 0 else "{x} + {low}"
-        changes = [(low, fault.write(template, x=x, low=low)) for low in sized(_DENOMINATORS, held)]
-    for kind, new in changes:
-        yield Remedy(kind, [(x, new)], [op.node])
+    lows = sized(_DENOMINATORS, held)
+    if not held.is_float:
+        lows = ("1",) if held.low >= 0 else ()
+    elif _is_count(fault, x, held):
+        lows = ("1.0",)
+    template = "floor" if held.is_array else "$max({x}, {low})"
+    for low in lows:
+        new = fault.write(template if held.low >= 0 else "{x} + {low}", x=x, low=low)
+        yield Remedy(low, [(x, new)], [op.node])
+
+
+def _is_count(fault: Fault, node: ast.expr, held: Observed) -> bool:
+    """A sum of ones and zeros. A sum of weights may lie below 1, and so keeps a small floor."""
+    total = fault.syntax.op(_before_casts(fault, node))
+    if total is None or total.name not in ("sum", "count_nonzero", "len", "size"):
+        return False
+    terms = _before_casts(fault, total.args[0])
+    is_test = isinstance(terms, ast.Compare) or fault.syntax.match(terms, *_TESTS) is not None
+    return total.name != "sum" or is_test or (held.whole and held.high > 1 and held.low >= 0)
+
+
+def _before_casts(fault: Fault, node: ast.expr) -> ast.expr:
+    cast = fault.syntax.match(node, *_CASTS)
+    return _before_casts(fault, cast.args[0]) if cast else fault.syntax.value_of(node)
 
 
 def root_in_denominator(fault: Fault, op: Op) -> Iterator[Remedy]:
