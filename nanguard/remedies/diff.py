@@ -23,9 +23,9 @@ def unified_diff(edited: Source) -> str:
         for text in (edited.original.text, _with_imports(edited))
     )
     name = _relative(edited.file)
-    names = [os.fsencode(_quoted(f"{side}/{name}")) for side in "ab"]
+    old, new = (os.fsencode(_quoted(f"{side}/{name}")) for side in "ab")
     for context in (3, 2, 1):
-        lines = difflib.diff_bytes(difflib.unified_diff, before, after, *names, n=context)
+        lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new, n=context)
         raw = b"".join(each if each.endswith(b"\n") else each + _NO_NEWLINE for each in lines)
         diff = raw.decode(errors="surrogateescape")
         if diff == raw.decode(errors="replace"):

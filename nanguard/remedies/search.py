@@ -80,7 +80,7 @@ class _Search:
     def run(self, file: str, line: int) -> str | None:
         source = Source.read(file)
         cured = source and self._cure(source, line, _MOST_EDITS)
-        return cured and unified_diff(cured)
+        return unified_diff(cured) if cured else None
 
     def _cure(self, source: Source, line: int, edits_left: int) -> Source | None:
         fault = Fault(source, self._framework, line)

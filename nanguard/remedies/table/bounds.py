@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _ROUNDING_ERROR = 0.02  # further outside (-1, 1), the argument is no cosine tha
 _INVERSES = {"acos": np.cos, "asin": np.sin, "atanh": np.tanh}
 
 
-def sized(table: dict[str, tuple[str, ...]], held: Observed) -> tuple[str, ...]:
+def sized(table: Mapping[str, tuple[str, ...]], held: Observed) -> tuple[str, ...]:
     return table.get(held.dtype, table[""])
 
 

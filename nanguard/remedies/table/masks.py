@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import TypeGuard
 
 from nanguard.remedies.fault import Fault, Remedy
 from nanguard.remedies.syntax import Op
@@ -50,7 +49,8 @@ def finite_mask(fault: Fault) -> Iterator[Remedy]:
     results = [op.node for op in fault.ops if (held := fault.held(op.node)) and not held.finite]
     weights = [op.node for op in fault.near("softmax", "log_softmax") if fault.held(op.node)]
     inputs = {each for op in fault.ops for each in fault.syntax.sources_of(op.node)}
-    masks = [each for each in fault.source.addresses if _is_mask(fault, each)]
+    nodes = (each for each in fault.source.addresses if isinstance(each, ast.expr))
+    masks = [each for each in nodes if _is_mask(fault, each)]
     masks.sort(key=lambda node: abs(node.lineno - fault.line))
     # Elsewhere in the file, only a trial can tell which mask is the one.
     groups = [[each for each in masks if each in inputs]]
@@ -60,14 +60,14 @@ def finite_mask(fault: Fault) -> Iterator[Remedy]:
             yield Remedy(low, [(each, low) for each in group], (weights or results)[:1])
 
 
-def _is_mask(fault: Fault, node: ast.AST) -> TypeGuard[ast.expr]:
+def _is_mask(fault: Fault, node: ast.expr) -> bool:
     """An -inf that is put into an array, or a number that is -inf in float16."""
     parent = fault.source.parents.get(node)
     if isinstance(parent, ast.Assign):
         is_put = isinstance(parent.targets[0], ast.Subscript)
     else:
         is_put = isinstance(parent, ast.Call | ast.keyword | ast.BinOp)
-    return is_put and isinstance(node, ast.expr) and (fault.syntax.number(node) or 0) < -65504
+    return is_put and (fault.syntax.number(node) or 0) < -65504
 
 
 def padding_mask(fault: Fault, op: Op) -> Iterator[Remedy]:
