@@ -30,6 +30,10 @@ class ObservedLosses:
         """Whether a loss is waiting that no update has taken."""
         return bool(self._losses) and not self._takers
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._losses
+
     def add(self, loss: Any) -> None:
         if self._takers:
             self.clear()

@@ -100,6 +100,17 @@ class Tracker:
                 self._warn_on_error.warn("the copy for undoing an update", error)
         return attempt
 
+    def count_if_sound(self, measurements: Measurements) -> bool:
+        """In place of `admit` and `finish`, where no verification is due and no rollback is kept.
+
+        False, and nothing has changed, if the step is an incident.
+        """
+        decided = self._judge(measurements)
+        sound = bool(decided.verdict.apply and not decided.verdict.kind)
+        if sound:
+            self._count(measurements, decided)
+        return sound
+
     def revise(self, attempt: Attempt, measurements: Measurements) -> None:
         """Judges an admitted update again, by what has come to light while it ran."""
         attempt.measurements, attempt.decision = measurements, self._judge(measurements)

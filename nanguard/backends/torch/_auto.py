@@ -20,7 +20,7 @@ from nanguard.backends.torch._moments import (
     SCALER_METHODS,
     probe_untested_release,
 )
-from nanguard.backends.torch._protect.backward import tensors_among
+from nanguard.backends.torch._protect.backward import ByHand, tensors_among
 from nanguard.backends.torch._protect.by_hand.passes import Passes
 from nanguard.backends.torch._protect.models import models_of, register
 from nanguard.backends.torch._protect.optimizer import protected_of
@@ -37,8 +37,9 @@ _lock = threading.RLock()  # The trials of a sweep may make their optimizers at 
 
 def install(settings: RunSettings) -> None:
     probe_untested_release()
-    for moment in (PROTECT, *SCALER_METHODS.values(), INSTALL):  # The last lies outermost.
+    for moment in (PROTECT, *SCALER_METHODS.values(), INSTALL):
         moment.apply(settings)
+    ByHand.passes = _passes
     supervisor = automatic_supervisor(TorchSupervisor)
     explain.record(supervisor, supervisor)
     # In a notebook, models and optimizers may be there already.
@@ -66,13 +67,6 @@ def on_new_optimizer(
         _protect(optimizer)
 
 
-def on_backward(backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    run = functools.partial(backward, tensors, *args, **kwargs)
-    if _internals.inside_backward() or replaying():
-        return run()
-    return explain.unlogged(_passes().backward, run, tensors_among(tensors))
-
-
 def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Takes the calls of `autograd.grad`, except those that are differentiated in their turn."""
     if kwargs.get("accumulate_grad", True):
@@ -83,12 +77,15 @@ def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return run()
     if versions.is_compiling() or any(map(_internals.is_stand_in, roots)):
         return run()
-    return _passes().grad(run, tensors_among(roots), inputs)
+    passes = _passes()
+    return passes.grad(run, tensors_among(roots), inputs) if passes else run()
 
 
-def _passes() -> Passes:
-    passes = thread.by_hand
-    if passes is None or passes.supervisor.run is not current_run():
+def _passes() -> Passes | None:
+    passes, run = thread.by_hand, current_run()
+    if run is None:  # after `uninstall`
+        passes = thread.by_hand = ByHand.passes = None
+    elif passes is None or passes.supervisor.run is not run:
         passes = thread.by_hand = Passes(automatic_supervisor(TorchSupervisor))
     return passes  # type: ignore[no-any-return]
 

@@ -95,8 +95,6 @@ def _call_graph(name: str) -> None:
 # `__setstate__` makes copies and loads pickles.
 _CONSTRUCTORS: dict[str, Callable[[], None]] = {"__init__": _train, "__setstate__": _copy}
 
-_BY_HAND = "Weights that no optimizer trains can be protected only where their gradients are made."
-
 PATCHES = table(
     Patch(
         "torch.autograd:backward",
@@ -189,18 +187,10 @@ PATCHES = table(
         for name, probe in _CONSTRUCTORS.items()
     ),
     Patch(
-        "torch.autograd:backward",
-        _auto.on_backward,
-        INSTALL,
-        _BY_HAND,
-        _train,
-        functools.partial(intercept, compilable=False),
-    ),
-    Patch(
         "torch.autograd:_engine_run_backward",
         _auto.on_engine_call,
         INSTALL,
-        _BY_HAND,
+        "The gradients of `autograd.grad` may train weights that no optimizer holds.",
         _train,
         functools.partial(intercept, compilable=False),
         optional=True,

@@ -16,7 +16,7 @@ from nanguard.backends.torch._arrays.device import Detail
 from nanguard.backends.torch._device.schedule import UNSEEN, Schedule
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.parameters import Parameters, holds_data, local
-from nanguard.backends.torch._protect.ranks import Ranks
+from nanguard.backends.torch._protect.ranks import Ranks, in_process_group
 from nanguard.backends.torch._ranks.observer import RankObserver
 from nanguard.backends.torch._thread import inside_backward, thread
 from nanguard.guard.step import replaying
@@ -38,6 +38,11 @@ class Pass:
 _active: set[weakref.ref[BackwardObserver]] = set()
 
 
+class ByHand:
+    # Set by `install`. It gives what follows this thread's weights that no optimizer holds.
+    passes: Callable[[], Any] | None = None
+
+
 class BackwardObserver:
     """What backward passes have delivered to one optimizer since its last update.
 
@@ -52,7 +57,7 @@ class BackwardObserver:
         self.schedule = Schedule()
         self.on_scan: Callable[[Scan], None] | None = None  # of the gradients after each pass
         self._parameters = parameters
-        self._passes: list[Pass] = []
+        self.passes: list[Pass] = []
         self._first_gradient: Callable[[], torch.Tensor | None] = lambda: None
         self._left: list[int] = []  # the stamp after the last pass, if that was not read
         self.training_thread: int | None = None  # the thread of the last update
@@ -73,12 +78,12 @@ class BackwardObserver:
         _remove(self._wake_hooks)
 
     def take(self) -> list[Pass]:
-        self.others.before_update(bool(self._passes))
-        self.schedule.after_update(len(self._passes))
+        self.others.before_update(bool(self.passes))
+        self.schedule.after_update(len(self.passes))
         if self._wake_hooks:
             _active.add(self._reference)
         self.training_thread = threading.get_ident()
-        passes, self._passes = self._passes, []
+        passes, self.passes = self.passes, []
         thread.updates += 1
         if not passes:
             thread.unfed_updates += 1
@@ -87,11 +92,12 @@ class BackwardObserver:
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
         gradients = self._parameters.gradients()[1]
         self._stamp = _internals.stamp(gradients) if gradients else []
-        if self._passes and self._first_gradient() is None and not self._are_kept(gradients):
-            self._passes.clear()  # The script threw those gradients away, and their losses too.
-        elif self._passes and self._left and self._left != self._stamp and not self.others.own:
+        if self.passes and self._first_gradient() is None and not self._are_kept(gradients):
+            self.passes.clear()  # The script threw those gradients away, and their losses too.
+        elif self.passes and self._left and self._left != self._stamp and not self.others.own:
             self.schedule.be_thorough()
-        self.others.before_pass(roots, self.schedule.may_be_last(len(self._passes) + 1))
+        if in_process_group():
+            self.others.before_pass(roots, self.schedule.may_be_last(len(self.passes) + 1))
 
     def after_pass(self, roots: Sequence[torch.Tensor], call: explain.Mark | None) -> None:
         if self._wake_hooks:
@@ -106,23 +112,23 @@ class BackwardObserver:
                 self._suspend()
             return
         self._missed, thread.fed_pass = 0, thread.passes
-        if len(self._passes) == _MOST_PASSES:
-            del self._passes[0]
+        if len(self.passes) == _MOST_PASSES:
+            del self.passes[0]
         if gradients:  # FSDP has none before it reduces them, nor for an empty shard.
             self._first_gradient = weakref.ref(gradients[0])
         # A larger root is an activation with a gradient of its own, and may hold a mask's -inf.
         losses = [scalar(each) for each in roots if each.numel() == 1 and each.is_floating_point()]
-        if gradients and (gradients[0].is_cpu or self.schedule.wants(len(self._passes) + 1)):
+        if gradients and (gradients[0].is_cpu or self.schedule.wants(len(self.passes) + 1)):
             scan, self._left = scan_later(names, gradients, Detail.NORM), []
         else:
             scan, self._left = UNSEEN, _internals.stamp(gradients)
-        self._passes.append(Pass(losses, scan, call, own or []))
+        self.passes.append(Pass(losses, scan, call, own or []))
         if self.on_scan is not None:
             self.on_scan(scan)
 
     def _are_kept(self, gradients: Sequence[torch.Tensor]) -> bool:
         """Engines replace gradients with views of their buckets, or hold them out of sight."""
-        hidden = self._passes[-1].gradients is UNSEEN and not self._left
+        hidden = self.passes[-1].gradients is UNSEEN and not self._left
         return self.others.engine is not None and (bool(gradients) or hidden)
 
     def _suspend(self) -> None:
@@ -163,9 +169,16 @@ def _observe_pass(backward: Callable[..., Any], tensors: Any, /, *args: Any, **k
     call = explain.before_backward(tensors, args, kwargs)
     for observer in _observers():
         observer.before_pass(roots)
+    by_hand = ByHand.passes and ByHand.passes()
+    stamps = by_hand and by_hand.before_backward()
     result = backward(tensors, *args, **kwargs)
     for observer in _observers():
-        explain.call_paused(observer.after_pass, losses, call)
+        if thread.recorder is None:
+            observer.after_pass(losses, call)
+        else:
+            explain.call_paused(observer.after_pass, losses, call)
+    if by_hand:
+        by_hand.after_backward(stamps, roots, losses)
     return result
 
 

@@ -88,6 +88,7 @@ class ProtectedOptimizer:
         # Whether the optimizer moves the weights before it has called its closure the last time.
         self.explores = isinstance(optimizer, torch.optim.LBFGS)
         self.foreign = is_foreign(optimizer)  # Each update is then verified against a copy.
+        self.plain = False  # whether its steps are tried without a gate
         self.can_copy = True  # until a copy for undoing an update has failed
         self.rescue = Rescue()
         self.unread = Unread()

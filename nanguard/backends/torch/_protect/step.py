@@ -12,8 +12,10 @@ import torch
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._device.graphs import gate_for
 from nanguard.backends.torch._explain import interface as explain
+from nanguard.backends.torch._protect.buffers import keep_others
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
+from nanguard.backends.torch._protect.plain import admit_plainly
 from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
 from nanguard.guard.step import replaying
@@ -37,6 +39,15 @@ def _guarded_step(
     if replaying():
         return explain.reach_update(closure)
     protected.reached = True
+    if closure is None and admit_plainly(protected, optimizer):
+        thread.updating = True
+        try:
+            result = update(optimizer, *args, **kwargs)
+        finally:
+            thread.updating = False
+        keep_others()
+        protected.explainer.after_update()
+        return result
     gate, result = gate_for(protected, optimizer), None
     if closure is not None and protected.calls_closure:
         result = _update_with_closure(gate, closure, update, args, kwargs)

@@ -61,14 +61,22 @@ class Passes:
         self._candidates = candidates.Candidates()
         self._held: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
         self._number = self._checks = 0
+        self._restored = False  # The coming pass is of weights that were non-finite until now.
         self._optimizers = optimizer.adoptions()
         self._alone, self._beside = _Pace(16, 64), _Pace(3, 1024)
 
-    def backward(self, run: Callable[[], Any], roots: Sequence[torch.Tensor]) -> Any:
-        losses, scaled = list(thread.unscaled or roots), bool(thread.unscaled)
-        sound = self._before() if self._checks or self._trained else True
-        stamps = [_stamp(each.tensors()) for each in self._trained]
-        result = run()
+    def before_backward(self) -> list[list[int]]:
+        """The result goes to `after_backward`."""
+        if not (self._checks or self._trained):
+            return []
+        self._before()
+        return [_stamp(each.tensors()) for each in self._trained]
+
+    def after_backward(
+        self, stamps: list[list[int]], roots: list[torch.Tensor], losses: list[torch.Tensor]
+    ) -> None:
+        """`losses` is `roots` itself, unless a `GradScaler` has scaled them."""
+        scaled = losses is not roots
         fed, gates = thread.fed_pass == thread.passes, []
         for trained, stamp in zip(self._trained, stamps, strict=True):
             if stamp != _stamp(tensors := trained.tensors()):
@@ -78,16 +86,18 @@ class Passes:
             if new := self._look(leaves, lambda each: each.grad, fed, scaled):
                 gates.append(PassGate(new, [t.grad for t in new.tensors()], losses, scaled, True))
         self._number += 1
+        restored, self._restored = self._restored, False
         for gate in () if gates and capturing() else gates:
-            gate.run(sound)
-        return result
+            gate.run(explainable=not restored)
 
     def grad(
         self, run: Callable[[], Any], roots: Sequence[torch.Tensor], inputs: Sequence[Any]
     ) -> Any:
         scaled = bool(thread.unscaled)
         losses = list(thread.unscaled or roots)
-        sound = self._before() if self._checks or self._trained else True
+        if self._checks or self._trained:
+            self._before()
+        restored, self._restored = self._restored, False
         result = run()
         found = dict(zip(map(id, inputs), result, strict=True))
         reached = [t for t in self._trained if not found.keys().isdisjoint(map(id, t.tensors()))]
@@ -99,26 +109,23 @@ class Passes:
             keys = list(map(id, trained.tensors()))
             gradients: Gradients = list(map(found.get, keys))
             gate = PassGate(trained, gradients, losses, scaled, in_place=False)
-            gate.run(sound)
+            gate.run(explainable=not restored)
             found.update(zip(keys, gate.gradients, strict=True))
         return tuple(found[id(each)] for each in inputs) if reached else result
 
-    def _before(self) -> bool:
-        """False if the coming pass is of weights that were non-finite, and are no longer."""
+    def _before(self) -> None:
         if self._optimizers != (adoptions := optimizer.adoptions()):
             self._optimizers = adoptions
             self._keep(lambda tensors: len(candidates.unowned(tensors)) == len(tensors))
         self._keep(bool)
         if not self._checks or capturing():
-            return True
+            return
         self._checks -= 1
         with explain.paused(), self.supervisor.warn_on_error("looking for updates by hand"):
             tensors, first_pass = self._candidates.take_trained()
-            restored = self._restore_held()
+            self._restored = self._restore_held()
             if tensors:
                 self._adopt(tensors, first_pass)
-            return not restored
-        return True
 
     def _look(
         self, leaves: Any, gradient_of: Callable[[torch.Tensor], Any], fed: bool, scaled: bool
