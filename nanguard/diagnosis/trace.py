@@ -75,11 +75,27 @@ class Record:
         return all(output.marks is None for output in self.outputs)
 
 
+class Reader:
+    """How a trace looks into arrays. An adapter may spare its devices the copy to the host."""
+
+    def marks(self, array: Any, stats: Stats) -> Marks:
+        return Marks(to_numpy(array), stats)
+
+    def element(self, operand: Any, shape: tuple[int, ...], position: int) -> float:
+        """The one at a flat position, once the operand is broadcast to `shape`."""
+        return float(np.broadcast_to(to_numpy(operand), shape).flat[position].real)
+
+    def may_copy(self, size: int) -> bool:
+        """Whether so many more bytes may come from a device."""
+        return True
+
+
 class Trace:
     """Arrays may be of any framework and dtype, or Python numbers. None of them is kept."""
 
-    def __init__(self, framework: str) -> None:
+    def __init__(self, framework: str, reader: Reader | None = None) -> None:
         self.framework = framework
+        self.reader = reader or Reader()
         self._limit = current_limit()  # taken now, since backward may run on another thread
         self.records: list[Record] = []
         self.targets: list[tuple[Role, Value]] = []
@@ -99,7 +115,7 @@ class Trace:
         `role` is "parameter", "state" (buffers, optimizer state), "constant" (a literal of the
         program, such as a mask's -inf) or "input" (data, and whatever else is unknown).
         """
-        value = _describe(array, learned=role == "parameter")
+        value = _describe(self.reader, array, learned=role == "parameter")
         value.role, value.name = role, name
         return value
 
@@ -140,12 +156,12 @@ class Trace:
         # Nearly half of a transformer's operations are views, and need no second scan.
         same = inputs[0] if op in ("reshape", "transpose") and len(inputs) == 1 else None
         for array in outputs:
-            value = _describe(array, learned, same)
+            value = _describe(self.reader, array, learned, same)
             value.producer = record
             record.outputs.append(value)
         record.remap = remap
         if op in vocabulary.ELEMENTWISE and op != "where" and not record.finite:
-            record.example_operands = _find_example_operands(record, operands)
+            record.example_operands = _find_example_operands(self.reader, record, operands)
         self.records.append(record)
         return record
 
@@ -155,14 +171,14 @@ class Trace:
         self.targets.append((role, value))
 
 
-def _describe(array: Any, learned: bool, same: Value | None = None) -> Value:
+def _describe(reader: Reader, array: Any, learned: bool, same: Value | None = None) -> Value:
     shape = tuple(map(int, getattr(array, "shape", ())))
     dtype = _inexact_dtype(array)
     if same is not None and same.dtype == dtype and math.prod(same.shape) == math.prod(shape):
         stats = same.stats
     else:
         stats = _CLEAN if dtype is None else measure(array)
-    marks = None if stats.finite else Marks(to_numpy(array), stats)
+    marks = None if stats.finite else reader.marks(array, stats)
     return Value(shape, dtype, stats, marks, learned)
 
 
@@ -180,7 +196,7 @@ def _inexact_dtype(array: Any) -> str | None:
 
 
 def _find_example_operands(
-    record: Record, operands: Sequence[Any]
+    reader: Reader, record: Record, operands: Sequence[Any]
 ) -> dict[tuple[int, bool], tuple[float, ...]]:
     output = record.outputs[0]
     shapes = [value.shape for value in record.inputs]
@@ -200,7 +216,7 @@ def _find_example_operands(
         if count:
             candidates[kind, True] = (kinds == kind) & ~inherited
     return {
-        key: tuple(_element(operand, output.shape, int(found.argmax())) for operand in operands)
+        key: tuple(reader.element(each, output.shape, int(found.argmax())) for each in operands)
         for key, found in candidates.items()
         if found.any()
     }
@@ -211,7 +227,3 @@ def broadcasts_to(shapes: Sequence[tuple[int, ...]], target: tuple[int, ...]) ->
         return np.broadcast_shapes(target, *shapes) == target
     except ValueError:
         return False
-
-
-def _element(operand: Any, shape: tuple[int, ...], position: int) -> float:
-    return float(np.broadcast_to(to_numpy(operand), shape).flat[position].real)

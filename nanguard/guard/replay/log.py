@@ -283,7 +283,7 @@ def _can_rebuild(kind: type, opaque: tuple[type, ...]) -> bool:
         return not hasattr(kind, "default_factory")
     plain = kind.__new__ is object.__new__ and kind.__dictoffset__ != 0
     tables = [vars(each) for each in kind.__mro__]
-    return plain and not any("__call__" in each or each.get("__slots__") for each in tables)
+    return plain and not any(each.get("__slots__") for each in tables)
 
 
 def _parts_of(value: Any) -> tuple[Any, dict[str, Any]]:

@@ -21,7 +21,7 @@ from nanguard.backends.torch._protect.parameters import holds_floats
 from nanguard.core.incident import NonFiniteError
 from nanguard.core.measurements import Fault, Measurements, Role
 from nanguard.core.scan import measure
-from nanguard.core.sites import is_own_file
+from nanguard.core.sites import is_own_file, locals_of
 from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.replay.log import Entry, Result, line_at
@@ -141,7 +141,7 @@ def _tests_numbers(entry: Entry, depth: int = 4) -> bool:
 def _suspects(error: BaseException) -> dict[str, torch.Tensor]:
     """The bad tensors of the innermost frame that has any. Those that its line names come first."""
     for depth, (frame, line) in enumerate(_frames(error)):
-        tensors = {k: v for k, v in frame.f_locals.items() if issubclass(type(v), torch.Tensor)}
+        tensors = {k: v for k, v in locals_of(frame).items() if issubclass(type(v), torch.Tensor)}
         stats = {name: measure(each) for name, each in tensors.items() if holds_floats(each)}
         bad = [name for name, each in stats.items() if not each.finite]
         words = set(re.findall(r"\w+", _text(frame, line, 2)))

@@ -38,6 +38,7 @@ __all__ = ["BadUpdate", "Mark", "logged", "unlogged"]
 T = TypeVar("T")
 
 _MOST_BYTES_IN_A_STEP = 512 << 20  # of the batches whose gradients have accumulated
+_IN_A_STEP = kinds.OPAQUE | kinds.BACKWARD | kinds.DIFFERENTIATES
 _explainers: weakref.WeakSet[Explainer] = weakref.WeakSet()
 
 
@@ -184,6 +185,14 @@ class Explainer:
 
     def start(self) -> None:
         _explainers.add(self)
+        log = flight().log
+        if not any(
+            each.kind & _IN_A_STEP for each in log.all_entries() if each.number >= self._since
+        ):
+            log.age()  # What came before is no part of a step: the data, and the weights.
+            self._since = log.count
+        for each in self.parameters.tensors:
+            log.known.pop(id(each), None)
         if record(self, self.supervisor):
             boundaries.wake()
         if self._wants_trace():

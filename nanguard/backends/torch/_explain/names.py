@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nanguard.core.sites import is_user_file
+from nanguard.core.sites import is_user_file, locals_of
 
 _MOST_ITEMS = 64
 
@@ -16,7 +16,7 @@ _MOST_ITEMS = 64
 def variables(frames: Iterable[FrameType]) -> dict[int, str]:
     """The tensors that these frames of the user's can name, by id. Give the innermost first."""
     own = [each for each in frames if is_user_file(each.f_code.co_filename)]
-    tables = [each.f_locals for each in own] + [each.f_globals for each in own]
+    tables = [locals_of(each) for each in own] + [each.f_globals for each in own]
     named = [
         pair for table in {id(it): it for it in tables}.values() for pair in list(table.items())
     ]
@@ -36,7 +36,14 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def at_path(name: str, path: Iterable[Any]) -> str:
-    return name + "".join(f"[{key!r}]" for key in path if key != "data")  # a `UserDict`'s
+    return name + "".join(f"[{key!r}]" for key in public(path))
+
+
+def public(path: Iterable[Any]) -> list[Any]:
+    """Without the attributes in which a container, such as a `UserDict`, keeps its items."""
+    keys = list(path)
+    inner = [key for key in keys[:-1] if key != "data" and not str(key).startswith("_")]
+    return inner + keys[-1:]
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from nanguard.backends.torch._internals import versions
 from nanguard.backends.torch._moments import TRACING
 from nanguard.core.measurements import Role
 from nanguard.core.tree import arrays, leaves
-from nanguard.diagnosis.trace import Value
+from nanguard.diagnosis.trace import Record, Value
 from nanguard.guard.replay.recorder import Recorder
 from nanguard.guard.step import replaying
 from nanguard.reporting.failures import WarnOnError
@@ -102,9 +102,23 @@ class TorchRecorder(Recorder):
             return self._tape.operands.declare(tensor, name, surely_data=not tensor.requires_grad)
         return None
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Has the trace begin with this tensor, though it saw it made."""
+        self._tape.operands.memory.forget(tensor)
+
+    def expect_trouble(self) -> None:
+        """Has an optimizer's operations recorded one by one, as they are after a bad gradient."""
+        self._tape.troubled = True
+
     def called_from(self, lines: Sequence[tuple[str, int, str]]) -> None:
         """The frames that stand in for a replay's own."""
         self._tape.locator.outer = lines
+
+    def as_one(self, *details: Any) -> Record | None:
+        """Records a call that ran while this was paused. See `Tape.as_one`."""
+        with self.own_work():
+            return self._tape.as_one(*details)
+        return None
 
     def outputs(self, result: Any) -> None:
         """Marks all that the step has returned as losses."""

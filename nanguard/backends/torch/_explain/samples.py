@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +19,11 @@ from nanguard.backends.torch._thread import thread
 from nanguard.core.incident import Diagnosis
 from nanguard.core.measurements import Role
 from nanguard.core.scan import scan
+from nanguard.core.sites import Site, current_site
 from nanguard.core.tree import arrays
-from nanguard.diagnosis.diagnose import diagnose
+from nanguard.diagnosis.diagnose import compose, diagnose
 from nanguard.diagnosis.limits import Abandoned, current_limit
-from nanguard.diagnosis.trace import Record, Trace, Value
+from nanguard.diagnosis.trace import Finding, Record, Trace, Value
 from nanguard.guard.replay.effects import StepEffects
 from nanguard.guard.replay.explain import explain_in
 from nanguard.guard.replay.sandbox import RandomState, replay_sandbox
@@ -138,16 +139,21 @@ def _keeps_order(fetched: Fetched, indices: list[int]) -> bool:
 
 def _blame_data_set(diagnosis: Diagnosis, dataset: Any, index: int) -> Diagnosis:
     """Fetches the sample again, traced, in case the data set's code made the NaN."""
-    events: list[str] = []
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    events: list[tuple[str, Site | None]] = []
     with _unnoticed(dataset), TorchRecorder() as recorder:
-        with np.errstate(all="call", under="ignore", call=lambda kind, _: events.append(kind)):
+        with np.errstate(
+            all="call", under="ignore", call=lambda kind, _: events.append((kind, current_site()))
+        ):
             sample = _fetch(dataset, index)
         recorder.target(Role.LOSS, sample)
     trace = recorder.result()
     found = _if_born(trace and diagnose(trace))
     if found is None and events:
         with _unnoticed(dataset):
-            found = _if_born(explain_in("numpy", _as_numpy(dataset.__getitem__), (index,), {}))
+            found = _if_born(explain_in("numpy", dataset.__getitem__, (index,), {}))
+        found = found or _from_warnings(events)
     if found is None:
         return diagnosis
     detail = f"{found.detail}, while the data set prepared the sample"
@@ -155,17 +161,18 @@ def _blame_data_set(diagnosis: Diagnosis, dataset: Any, index: int) -> Diagnosis
     return replace(found, phase="input", detail=detail, **rows)  # type: ignore[arg-type]
 
 
+def _from_warnings(events: list[tuple[str, Site | None]]) -> Diagnosis | None:
+    """For NumPy code that the tracer cannot follow to the sample, as through `from_numpy`."""
+    if len({site for _, site in events}) > 1 or events[0][1] is None:
+        return None
+    kind, site = events[0]
+    cause = {"overflow": "overflow", "divide by zero": "singularity"}.get(kind, "domain")
+    return compose("torch", Finding(cause, f"NumPy met '{kind}' here"), site=site)
+
+
 def _if_born(found: Diagnosis | None) -> Diagnosis | None:
     known = found and found.file and found.cause not in ("bad-input", "bad-parameter", "unknown")
     return found if found and known else None
-
-
-def _as_numpy(fetch: Callable[[int], Any]) -> Callable[[int], Any]:
-    def fetch_arrays(index: int) -> list[Any]:
-        found = (each for _, each in arrays([fetch(index)], strict=False))
-        return [each.numpy(force=True) if torch.is_tensor(each) else each for each in found]
-
-    return fetch_arrays
 
 
 def _fetch(dataset: Any, index: int) -> Any:

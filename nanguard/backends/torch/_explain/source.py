@@ -23,7 +23,6 @@ from nanguard.reporting.failures import WarnOnError
 from nanguard.reporting.reporter import Batch
 
 if TYPE_CHECKING:  # The tracer is imported only to trace, so that it cannot stop protection.
-    from nanguard.backends.torch._explain.replay.player import Around, Outcome
     from nanguard.backends.torch._explain.replay.traced import StepPlayer
 
 
@@ -63,17 +62,11 @@ class LogReplay(Replayable):
         self.player = self.player or player
         return player.trace()
 
-    def traced(self, around: Around | None = None) -> StepPlayer:
-        """Plays the log under the tracer. `around(entry)` is entered around each call."""
-        player = self.new_player(self.plan, self.setting, self._variables, self._arguments, around)
+    def traced(self) -> StepPlayer:
+        """Plays the log under the tracer."""
+        player = self.new_player(self.plan, self.setting, self._variables, self._arguments)
         player.play(self._warn_on_error)
         return player
-
-    def play(self, around: Around | None = None) -> Outcome:
-        """Plays the log untraced, and gives the losses and the gradients."""
-        from nanguard.backends.torch._explain.replay.player import Player
-
-        return Player(self.plan, self.setting, around).play()
 
     def new_player(self, *args: Any) -> StepPlayer:
         from nanguard.backends.torch._explain.replay.traced import StepPlayer
@@ -130,7 +123,7 @@ class LogReplay(Replayable):
         tags = [(tag, it) for it in tensors if (tag := self.setting.flight.batches.tag_of(it))]
         parts = {tag.path: tensor for tag, tensor in tags if tag.fetched is tags[0][0].fetched}
         if any(isinstance(key, str) for path in parts for key in path):
-            keys = (".".join(str(key) for key in path if key != "data") for path in parts)
+            keys = (".".join(map(str, names.public(path))) for path in parts)
             return (dict(zip(keys, parts.values(), strict=True)),), {}
         return (tuple(parts[path] for path in sorted(parts)), {}) if parts else None
 

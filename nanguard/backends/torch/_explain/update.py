@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from nanguard.backends.torch._explain.flight import kinds
 from nanguard.backends.torch._explain.flight.recording import Flight
 from nanguard.backends.torch._explain.replay.plan import Plan, Setting
@@ -18,6 +20,7 @@ from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.limits import Abandoned
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.replay.log import Entry
+from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 
@@ -35,6 +38,7 @@ class BadUpdate(NamedTuple):
     culprit: Mark | None  # that of the first pass with a bad loss or gradient
     earlier: Pairs  # what tensors held during the step, where they have changed since
     ranks: Ranks | None
+    optimizer: torch.optim.Optimizer | None = None
 
 
 class StepLog(NamedTuple):
@@ -68,6 +72,10 @@ class UpdateReplay(LogReplay):
         self._client, self._ranks, self._step = client, ranks, log
         self._marks = marks = [each for each in update.calls if each is not None]
         self._roles = {fault.role for fault in pending.measurements.all_faults()}
+        self._spoiled = {fault.name for fault in pending.measurements.all_faults()}
+        # Only an update that has been undone can be made again.
+        repeatable = self._roles == {Role.RESULT} and pending.action != "warn" and not together
+        self._optimizer = update.optimizer if repeatable else None
         self._is_origin = pending.measurements.origin in (None, rank())
         self._agreed = not together or pending.kind != "nonfinite"
         self._trace = tracer().trace_for(client)
@@ -78,13 +86,28 @@ class UpdateReplay(LogReplay):
     def recorded(self) -> Trace | None:
         return self._trace
 
+    def can_replay(self) -> bool:
+        return self._optimizer is not None or super().can_replay()
+
     def replay(self) -> Trace | None:
+        if self._optimizer is not None:
+            from nanguard.backends.torch._explain.replay.optimizer import trace_update
+
+            parts = self._optimizer, self._client.parameters, self._spoiled
+            return trace_update(*parts, self.setting, self._warn_on_error)
         if self.setting.together and not self._agree(wanted=True):
             return None
         trace = super().replay()
         if trace is not None and self._step.moved:
             trace.inexact = trace.inexact or "which came after the step's other updates"
         return trace
+
+    def rerun(self, trial: Trial) -> Trace | None:
+        from nanguard.backends.torch._explain.trial import rerun
+
+        if self.setting.together or self._optimizer is not None:
+            return None  # The other ranks would have to join every trial.
+        return rerun(trial, self.plan, self.setting, self._warn_on_error)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

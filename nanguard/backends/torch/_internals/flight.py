@@ -13,6 +13,7 @@ from torch.utils._device import DeviceContext
 
 from nanguard.backends.torch._internals import set_eval_frame, versions
 from nanguard.patching.patches import Hook
+from nanguard.patching.tracebacks import hide_own_frames
 
 _mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 _mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
@@ -69,7 +70,11 @@ def outermost(original: Callable[..., Any], hook: Hook, thread: Any) -> Callable
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if _is_tracing() or thread.flight.inside:
             return original(*args, **kwargs)
-        return hook(original, *args, **kwargs)
+        try:
+            return hook(original, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error, original)
+            raise
 
     _never_compiled.append(stand_in.__code__)
     return functools.update_wrapper(stand_in, original)

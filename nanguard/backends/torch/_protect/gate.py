@@ -116,6 +116,7 @@ class TorchGate(Gate):
             culprit=culprit.call if culprit else None,
             earlier=self._earlier,
             ranks=self.protected.ranks,
+            optimizer=self.optimizer,
         )
 
     # What the tracker calls.

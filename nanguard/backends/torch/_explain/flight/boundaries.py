@@ -201,6 +201,20 @@ def on_swap(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return unlogged(original, *args, **kwargs)
 
 
+def on_warning(show: Callable[..., Any], message: Any) -> Any:
+    """A warning that names its function's caller has found the mode's handler there."""
+    handler = Flight.__torch_function__.__code__
+    frame: Any = sys._getframe() if message.filename == handler.co_filename else None
+    while frame is not None and frame.f_code is not handler:
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    if caller and caller.f_code is torch.overrides.handle_torch_function.__code__:
+        caller = caller.f_back.f_back
+    if caller:
+        message.filename, message.lineno = caller.f_code.co_filename, caller.f_lineno
+    return show(message)
+
+
 def _wakes(here: Flight, module: Any) -> bool:
     pace = here.pace
     trains = here.slept_in_evaluation and torch.is_grad_enabled()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -35,6 +36,12 @@ def _use_model() -> None:
 
 def _load() -> None:
     list(torch.utils.data.DataLoader([0], generator=torch.Generator()))  # type: ignore[arg-type]
+
+
+def _warn() -> None:
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        warnings.warn("probe", stacklevel=1)
 
 
 def _call_compiled() -> None:
@@ -90,6 +97,13 @@ def rows() -> Iterator[Patch]:
         RECORD,
         "It refuses a tensor that the flight recorder's log refers to.",
         _use_model,
+    )
+    yield Patch(
+        "warnings:_showwarnmsg",
+        boundaries.on_warning,
+        RECORD,
+        "PyTorch's warnings would name the flight recorder's line, and not the script's.",
+        _warn,
     )
     reason = "Nothing else tells which samples of the data set a batch holds."
     yield Patch(f"{internals.LOADER}.__next__", boundaries.on_next_batch, RECORD, reason, _load)

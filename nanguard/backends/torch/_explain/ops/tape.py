@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from nanguard.backends.torch._explain.ops.call import OpCall, measurable, operands_in, tensors_in
 from nanguard.backends.torch._explain.ops.fused import record_steps, updates_statistics
+from nanguard.backends.torch._explain.ops.marks import DeviceReader
 from nanguard.backends.torch._explain.ops.memory import Kernel, through_storage, window_of
 from nanguard.backends.torch._explain.ops.operands import Operands
 from nanguard.backends.torch._explain.ops.place import Locator, Names, Place, follows_gradients
@@ -33,12 +34,12 @@ _SAFE_DIVISOR = 0.01  # 1 divided by it is finite in every dtype
 
 class Tape:
     def __init__(self, names: Names) -> None:
-        self.trace = Trace("torch")
+        self.trace = Trace("torch", DeviceReader())
         self.operands = Operands(self.trace, names)
         self.locator = Locator(self.trace, names, self.operands.read)
         self.differentiable = False  # whether autograd has been at work
         self._memory = self.operands.memory
-        self._troubled = False  # whether a loss or a gradient has been bad
+        self.troubled = False  # whether a loss or a gradient has been bad
         self._updating = False  # whether the operation last located was an optimizer's
 
     def begin(
@@ -83,8 +84,30 @@ class Tape:
             return None
         if value.stats[:3] != measure(tensor)[:3]:  # written unseen, as through NumPy
             value = self._memory.restart(tensor)
-        self._troubled |= value.marks is not None
+        self.troubled |= value.marks is not None
         return value
+
+    def as_one(
+        self,
+        name: str,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        caller: FrameType | None,
+        forward: Record | None,
+    ) -> Record:
+        """Records what ran unseen. With `forward`, it is that operation's derivative."""
+        values = [*map(self.operands.read, inputs), *(forward.outputs if forward else ())]
+        place = Place("backward", None, forward and forward.module)
+        if forward is None:
+            place = self.locator.locate(read_stack(caller, self.locator.outer))
+        where = {"phase": place.phase, "site": place.site, "module": place.module}
+        operands = [None] * len(values)
+        record = self.trace.record(
+            "other", values, operands, outputs, name=name, forward=forward, **where
+        )
+        for tensor, value in zip(outputs, record.outputs, strict=True):
+            self._memory.write(tensor, value)
+        return record
 
     def target(self, role: Role, tensor: torch.Tensor) -> None:
         if (value := self.as_target(tensor)) is not None:
@@ -96,11 +119,11 @@ class Tape:
         self._mark(Role.LOSS, value or self.trace.record("other", [], [], [result]).outputs[0])
 
     def _mark(self, role: Role, value: Value) -> None:
-        self._troubled |= value.marks is not None
+        self.troubled |= value.marks is not None
         self.trace.target(role, value)
 
     def _is_plain(self, args: tuple[Any, ...]) -> bool:
-        return not self._troubled and _is_wide(args)
+        return not self.troubled and _is_wide(args)
 
     def _begin_plain_update(
         self, spec: Spec, arguments: dict[str, Any], caller: FrameType | None
@@ -119,7 +142,7 @@ class Tape:
                         "other", [], [], [tensor], name=spec.name, phase="update", site=site
                     )
                     record.finding = Finding("optimizer", f"{spec.name} gives NaN or Inf")
-                    record.outputs[0].learned = self._troubled = True
+                    record.outputs[0].learned = self.troubled = True
                     self._memory.write(tensor, record.outputs[0])
 
         return finish
@@ -244,10 +267,13 @@ def _stays_finite(spec: Spec, arguments: dict[str, Any], target: Value) -> bool:
 
 def _worth_following(call: OpCall) -> bool:
     """Bad elements must be followed; rows too, where keeping the indices costs little."""
-    if any(value.marks for value in call.inputs):
-        return True
-    indices = sum(math.prod(value.shape) for value in call.inputs if value.dtype is None)
-    return call.place.phase == "forward" and indices <= _MOST_INDICES
+    pairs = zip(call.inputs, call.operands, strict=True)
+    indices = [it for value, it in pairs if value.dtype is None and isinstance(it, torch.Tensor)]
+    if not any(value.marks for value in call.inputs):
+        count = sum(math.prod(value.shape) for value in call.inputs if value.dtype is None)
+        if call.place.phase != "forward" or count > _MOST_INDICES:
+            return False
+    return call.trace.reader.may_copy(sum(each.nbytes for each in indices if not each.is_cpu))
 
 
 def _is_copy(value: Value, source: Any, result: torch.Tensor) -> bool:

@@ -58,7 +58,7 @@ class Plan:
     def origin(self, reference: Reference) -> Reference:
         """The entry's result behind a tensor of the older generation, if it is to be made again."""
         if type(reference) is Outside and (earlier := reference.earlier) is not None:
-            is_current = reference.facts.tracked or earlier.entry.number >= self._since
+            is_current = reference.facts.computed or earlier.entry.number >= self._since
             if is_current and earlier.entry.function is not None:
                 return earlier
         return reference

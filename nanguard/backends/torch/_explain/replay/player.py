@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from nanguard.backends.torch._explain.ops.stack import replayed_call
 from nanguard.backends.torch._explain.recorder import TorchRecorder
 from nanguard.backends.torch._explain.replay import backward
 from nanguard.backends.torch._explain.replay.plan import Plan, Reference, Setting, function_of
+from nanguard.backends.torch._explain.replay.recurrent import WholeLayers
 from nanguard.backends.torch._explain.replay.sandbox import ReplaySandbox
 from nanguard.backends.torch._explain.replay.screen import Screen
 from nanguard.backends.torch._explain.replay.strays import Strays
@@ -31,26 +31,15 @@ from nanguard.guard.replay.log import Entry, Outside, Result, resolve
 from nanguard.guard.replay.sandbox import ReplayEnd, replay_sandbox
 from nanguard.reporting.failures import WarnOnError
 
-Around = Callable[[Entry], contextlib.AbstractContextManager[object]]
-
-
-@dataclass
-class Outcome:
-    losses: list[torch.Tensor] = field(default_factory=list)
-    gradients: list[torch.Tensor] = field(default_factory=list)  # of `Setting.trained`
-    results: dict[Entry, Any] = field(default_factory=dict)  # of the plan's goals
-
 
 class Player:
     """One replay. Subclasses see each call through `meet`, `after` and `failed`."""
 
-    def __init__(self, plan: Plan, setting: Setting, around: Around | None = None) -> None:
+    def __init__(self, plan: Plan, setting: Setting) -> None:
         self.plan, self.setting = plan, setting
         self.recorder: TorchRecorder | None = None
-        self.outcome = Outcome()
         self.doubt = plan.doubt
         self.unseen: set[Outside] = set()  # made by code that neither the log nor the replay saw
-        self._around = around
         self._screen = Screen(setting.together)
         self._sandbox = ReplaySandbox(self._screen)
         self._results: dict[Entry, list[torch.Tensor]] = {}
@@ -58,7 +47,7 @@ class Player:
         self._trained = set(map(id, setting.trained))
         self._updates_to_pass = 0
 
-    def play(self, warn_on_error: WarnOnError | None = None) -> Outcome:
+    def play(self, warn_on_error: WarnOnError | None = None) -> None:
         """Traces it, if `warn_on_error` is given. An error in the replay raises `Abandoned`."""
         plan, setting = self.plan, self.setting
         if not plan.whole:
@@ -80,7 +69,6 @@ class Player:
             self.doubt = "which ran without the other ranks"
         elif self._sandbox.saw_update:
             self.doubt = "which came after the step's other updates"
-        return self.outcome
 
     def meet(self, outside: Outside, tensor: torch.Tensor) -> None:
         """`tensor` takes the place of a tensor from outside the log."""
@@ -101,7 +89,6 @@ class Player:
 
     def backward(self, roots: Any, seeds: Any = None, **options: Any) -> None:
         tensors = tensors_in(roots)
-        self.outcome.losses += [each.detach() for each in tensors]
         leaves, reentrant = backward.leaves_of(tensors)
         if not self.setting.together:
             self._sandbox.hold(leaves)
@@ -109,7 +96,7 @@ class Player:
             with _real_backward():
                 torch.autograd.backward(roots, seeds, **options)
         else:
-            keep = self.recorder is None or self._uses_gradients
+            keep = self._uses_gradients
             backward.differentiate(roots, seeds, options, leaves, self._on_gradient, keep)
 
     @functools.cached_property
@@ -148,7 +135,6 @@ class Player:
         self._results.clear()
         gradients = [each.grad for each in self.setting.trained if each.grad is not None]
         if self.recorder is None:
-            self.outcome.gradients = gradients
             return
         if all(value.marks is None for _, value in self.recorder.trace.targets):
             self.recorder.target(Role.GRADIENT, gradients)  # The script may spoil them later.
@@ -159,10 +145,9 @@ class Player:
         strays = self._strays_of(entry) if entry.kind & kinds.OPAQUE else None
         if self.recorder is not None:
             self.recorder.called_from(entry.lines())
-        function = self._function_for(entry)
+        function, layers = self._function_for(entry), self._whole_layers(entry)
         try:
-            around = self._around(entry) if self._around else contextlib.nullcontext()
-            with state.restored(entry.state), strays or contextlib.nullcontext(), around:
+            with state.restored(entry.state), strays or contextlib.nullcontext(), layers:
                 result = replayed_call(function, args, kwargs)
         except Exception as error:
             if self.failed(entry, args, kwargs, error):
@@ -173,8 +158,6 @@ class Player:
         if strays is not None:
             strays.consider(tensors)
             self._outside.update(strays.twins())
-        if entry in self.plan.goals:
-            self.outcome.results[entry] = result
         self.after(entry, args, kwargs, result)
 
     def _function_for(self, entry: Entry) -> Callable[..., Any]:
@@ -199,13 +182,21 @@ class Player:
             return functools.partial(torch.nn.Module.__call__, module)
         return function  # type: ignore[no-any-return]
 
+    def _whole_layers(self, entry: Entry) -> contextlib.AbstractContextManager[object]:
+        inner = function_of(entry).modules() if entry.kind == kinds.MODULE else ()
+        if self.recorder and any(isinstance(each, torch.nn.RNNBase) for each in inner):
+            options = (each.kwargs or {} for each in self.plan.entries)
+            if not any(each.get("create_graph") for each in options):
+                return WholeLayers(self.recorder)
+        return contextlib.nullcontext()
+
     def _on_loss(self, loss: torch.Tensor) -> None:
-        self.outcome.losses.append(loss.detach())
         if self.recorder is not None:
             self.recorder.target(Role.LOSS, loss)
 
     def _on_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
-        if self.recorder is not None and (id(leaf) in self._trained or not self._trained):
+        others = isinstance(leaf, torch.nn.Parameter) and id(leaf) not in self._trained
+        if self.recorder is not None and not (others and self._trained):
             self.recorder.target(Role.GRADIENT, gradient)
 
     def _strays_of(self, entry: Entry) -> Strays | None:

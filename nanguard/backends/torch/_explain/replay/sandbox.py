@@ -96,13 +96,7 @@ class ReplaySandbox:
     def _keep(self, module: nn.Module) -> None:
         self._seen.add(id(module))
         self._modules.append(module)
-        attributes = vars(module)
-        self._undo.callback(_refill, attributes, dict(attributes))
-        for name, value in attributes.items():
-            inner = value.values() if isinstance(value, dict) else ()
-            for each in () if name in _MODULES_OWN else (value, *inner):
-                if isinstance(each, list | dict | deque):
-                    self._undo.callback(_refill, each, copy.copy(each))
+        keep_attributes(vars(module), self._undo)
         if isinstance(module, torch.jit.ScriptModule):
             buffers = dict(module.named_buffers(recurse=False))
         else:
@@ -130,6 +124,16 @@ class ReplaySandbox:
             if hasattr(type(module), "reset_iter_state"):
                 with contextlib.suppress(RuntimeError):
                     module.reset_iter_state()
+
+
+def keep_attributes(attributes: dict[str, Any], undo: contextlib.ExitStack) -> None:
+    """Has `undo` put back an object's counters, lists of outputs and their like."""
+    undo.callback(_refill, attributes, dict(attributes))
+    for name, value in attributes.items():
+        inner = value.values() if isinstance(value, dict) else ()
+        for each in () if name in _MODULES_OWN else (value, *inner):
+            if isinstance(each, list | dict | deque):
+                undo.callback(_refill, each, copy.copy(each))
 
 
 def _put_back(tensor: torch.Tensor, data: torch.Tensor, tracked: bool, gradient: Any) -> None:

@@ -12,7 +12,7 @@ from nanguard.backends.torch._explain import names
 from nanguard.backends.torch._explain.flight import kinds
 from nanguard.backends.torch._explain.flight.loaders import Tag
 from nanguard.backends.torch._explain.replay.plan import Plan, Setting
-from nanguard.backends.torch._explain.replay.player import Around, Player
+from nanguard.backends.torch._explain.replay.player import Player
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace, Value
@@ -37,9 +37,8 @@ class StepPlayer(Player):
         setting: Setting,
         variables: Mapping[int, str],
         arguments: Mapping[int, str],
-        around: Around | None = None,
     ) -> None:
-        super().__init__(plan, setting, around)
+        super().__init__(plan, setting)
         self.inputs: dict[str, Input] = {}
         self.data: dict[int, torch.Tensor] = {}  # as it was where it met the model
         self._variables, self._arguments = variables, arguments
@@ -81,6 +80,8 @@ class StepPlayer(Player):
         if isinstance(result, torch.Tensor) and not entry.kind & kinds.WRITES:
             part = f"the batch from {source}" if source and source != UNSEEN else source
             self.recorder.name(result, self._results_named.get(entry) or part or "")
+            if not (given or entry.kind & kinds.OPAQUE) and result.dim() > 1:
+                self.recorder.forget(result)  # made from nothing, as a batch may be
 
     @functools.cached_property
     def _results_named(self) -> dict[Entry, str]:
