@@ -41,7 +41,9 @@ def _selection_after(trace: Trace, start: list[Value], *, only_bad: bool) -> Rec
         selects = record.op in _SELECTIONS or record.name.lower().startswith("nan")
         if only_bad:
             computed = any(value.learned for value in taken) or start[0].producer is not None
-            drops = record.op == "move" and not _bad_count(record.outputs)
+            # Taking the finite part of plain data hides nothing from a derivative.
+            learned = any(value.learned for value in taken)
+            drops = record.op == "move" and learned and not _bad_count(record.outputs)
             if (selects or drops) and computed and _bad_count(record.outputs) < _bad_count(taken):
                 return record
             reached.update(value for value in record.outputs if value.marks is not None)

@@ -162,8 +162,13 @@ def test_equinox_may_donate_everything():
         model = eqx.nn.Linear(FEATURES, 1, use_bias=False, key=jax.random.key(0))
         return model, tx.init(model)
 
-    assert_skip_is_whole(guard, lambda *args: step(*args[:2], jnp.array(args[2])), fresh)
+    def on_device(model, opt_state, x):
+        images = jnp.array(x)
+        return step(model, opt_state, images)
+
+    assert_skip_is_whole(guard, on_device, fresh)
     assert guard.incidents[0].diagnosis.rows == [5]
+    assert guard.incidents[0].diagnosis.detail.startswith("images held NaN")
 
 
 def test_separate_jits_for_gradient_and_update():

@@ -25,6 +25,7 @@ class Slot:
     value: Any = _UNSET
     name: str = ""
     maker: Node | None = None
+    label: str = ""  # for an argument, what the script calls it, where JAX does not know
 
     @property
     def constant(self) -> bool:
@@ -172,16 +173,14 @@ def markers_of(eqn: Any) -> frozenset[str]:
         kind = eqn.params["kind"]
         real = kind == LEAVE and not eqn.params["tag"].tentative
         return frozenset([kind, OPTIMIZER] if real else [kind])
-    if eqn.primitive.name == "cond" and any(map(_calls_back, bodies_of(eqn))):
+    if eqn.primitive.name == "cond" and calls_back(eqn, ["pure_callback"]):
         return frozenset([CHECK]).union(*map(markers_in, bodies_of(eqn)))
     return frozenset().union(*map(markers_in, bodies_of(eqn)))
 
 
-def _calls_back(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in CALLBACKS or any(map(_calls_back, bodies_of(eqn)))
-        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns
-    )
+def calls_back(eqn: Any, kinds: Collection[str] = CALLBACKS) -> bool:
+    inner = (each for body in bodies_of(eqn) for each in getattr(body, "jaxpr", body).eqns)
+    return eqn.primitive.name in kinds or any(calls_back(each, kinds) for each in inner)
 
 
 def is_output(eqn: Any) -> bool:

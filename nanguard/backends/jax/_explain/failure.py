@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 
-from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.graph import CALLBACKS, Node, markers_of
+from nanguard.backends.jax._compile.graph import CALLBACKS, Node, calls_back
 from nanguard.backends.jax._compile.plan import JaxprPlan
 from nanguard.backends.jax._explain.replay import Replayer, arguments_for, usable
 from nanguard.backends.jax._explain.values import Place, Run, TracedArray
@@ -33,7 +32,7 @@ class _CheckFinder(Replayer):
         self._tests: list[Value] = []  # of the running branches that hold a callback
 
     def step(self, node: Node, operands: list[TracedArray], place: Place) -> Run:
-        is_check = node.op == "cond" and markers.CHECK in markers_of(node.eqn)
+        is_check = node.op == "cond" and calls_back(node.eqn)
         if is_check:
             self._tests.append(operands[0].value)
         elif node.op in CALLBACKS:

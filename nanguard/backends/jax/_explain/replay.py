@@ -234,7 +234,7 @@ def arguments_for(
         weights = set(gate.given.params)
         roles.update((at, "parameter") for at, slot in enumerate(plan.graph.ins) if slot in weights)
     return [
-        replayer.leaf(array, roles.get(at) or "input", dotted(slot.name))
+        replayer.leaf(array, roles.get(at) or "input", dotted(slot.name) or slot.label)
         for at, (slot, array) in enumerate(zip(plan.graph.ins, args, strict=True))
     ]
 

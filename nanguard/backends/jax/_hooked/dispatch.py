@@ -16,6 +16,7 @@ from nanguard.backends.jax._compile.pairs import dotted
 from nanguard.backends.jax._compile.program import Program, RewriteError
 from nanguard.backends.jax._compile.rewrite import covers
 from nanguard.backends.jax._explain.failure import explain_failure
+from nanguard.backends.jax._explain.labels import label_arguments
 from nanguard.backends.jax._explain.trial import remember_call
 from nanguard.backends.jax._hooked import calls
 from nanguard.backends.jax._hooked.evaluation import Evaluation, is_evaluation
@@ -66,8 +67,9 @@ def runner_for(
         try:
             known[key] = made = Program(parameters)
             remember_call(made, parameters, call)
+            label_arguments(made, args)
         except Exception as error:
-            _give_up(error)
+            _give_up(markers.OPTIMIZER in markers_in(jaxpr), error)
     program = known[key]
     return None if program is None or program.unguarded else functools.partial(_call, program)
 
@@ -115,7 +117,7 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
             *results, record = program.run(head, loss_on_device, *args)
     except RewriteError as error:
         program.unguarded = True
-        _give_up(error.__cause__ or error)
+        _give_up(bool(optimizers), error.__cause__ or error)
         return None
     except Exception as error:
         if (supervisor := _supervisor_of(program)) is not None:
@@ -135,9 +137,8 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
     else:
         call.postpone()
     for optimizer, places in program.weights.items():
-        for at in places.values():
-            optimizer.model.follow(results[program.state[at].new])
-            break
+        if places:
+            optimizer.model.follow(results[program.state[next(iter(places.values()))].new])
     thread.last_unpaired = {
         id(results[at]): (at, weakref.ref(results[at])) for at in program.unpaired
     }
@@ -220,8 +221,10 @@ def _supervisor_of(program: Program) -> Supervisor | None:
     return next(iter(program.supervisors), JaxSupervisor.installed)
 
 
-def _give_up(error: BaseException) -> None:
+def _give_up(updates: bool, error: BaseException) -> None:
     """JAX then runs the function as it is, where each update still withholds itself if bad."""
+    if not updates:
+        return
     say(
         printable(
             f"a step could not be compiled with its checks ({type(error).__name__}: "

@@ -23,6 +23,7 @@ from nanguard.core.measurements import Measurements, Role, scalar_faults
 from nanguard.guard.supervisor import Supervisor
 
 _NAMES = re.compile(r"(^|_)(eval(uate|uation)?|val(id(ate|ation)?)?|test)(_|$)")
+_OF_RESULTS = re.compile(f"{_NAMES.pattern}|loss|metric")
 _OF_WEIGHTS = re.compile(r"(^|[._])(params?|parameters|model|net|weights|variables)\b")
 
 
@@ -35,7 +36,7 @@ def is_evaluation(parameters: dict[str, Any], args: Sequence[Any]) -> bool:
     if len(args) < 2 or not any(is_inexact(each) and not each.shape for each in jaxpr.out_avals):
         return False
     name = parameters["name"]
-    return bool(_NAMES.search(name) or (re.search("loss|metric", name) and Model.known(args)))
+    return bool(_NAMES.search(name) or (_OF_RESULTS.search(name) and Model.known(args)))
 
 
 class Evaluation(Unread):
@@ -69,7 +70,7 @@ class Evaluation(Unread):
             for at, value in values.items()
             if np.isnan(value) or (np.isinf(value) and (len(values) == 1 or "loss" in names[at]))
         ]
-        if bad and supervisor.trackers:
+        if bad and supervisor.trackers and _OF_RESULTS.search(self.program.name):
             faults = [
                 fault
                 for at in bad

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ _ARRAY_OPS = journal.ArrayOps(
     lambda matrix, index, row: lax.dynamic_update_index_in_dim(matrix, row, index, 0),
 )
 _NOBODY = 1 << 30
+_FLAGS = ("nonfinite", "unfixable", "fatal", "excused")  # of `DecisionInput`
 
 
 class Devices(NamedTuple):
@@ -68,10 +69,9 @@ class Outcome(NamedTuple):
 class _Findings(NamedTuple):
     squares: Any  # of each gradient
     counts: Any  # a row for each slot of the layout
-    flags: dict[str, Any]  # for `DecisionInput`
+    flags: Any  # `_FLAGS`, and whether the gradients hold NaN that the update does not pass on
     origin: Any
     lanes: Any  # those at fault
-    replaced: Any  # the gradients hold NaN that the update does not pass on
 
 
 def mend(
@@ -122,7 +122,7 @@ def judge(gate: UpdatePlan, values: Values, context: GateContext) -> tuple[Journ
             norm.astype(jnp.float32),
             overflow=~(norm <= limit),
             clipped=bool(gate.given.unclipped),
-            **found.flags,
+            **dict(zip(_FLAGS, found.flags, strict=False)),
         )
         state, verdict = decision.decide(OPS, policy, before, given)
         norms, counts = jnp.sqrt(found.squares).astype(jnp.float32), found.counts.ravel()
@@ -132,7 +132,7 @@ def judge(gate: UpdatePlan, values: Values, context: GateContext) -> tuple[Journ
         # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
         spared = (verdict.kind > decision.HEALTHY) & found.lanes.any() & ~found.lanes
         keep = verdict.apply | spared
-        replaced = found.replaced | ((removed > 0) & verdict.apply)
+        replaced = found.flags[-1] | ((removed > 0) & verdict.apply)
         notes = jnp.stack([spared.any() & ~verdict.apply, replaced])
         apply, repeated = keep & ~given.excused, before.streak > 0
         return written, Outcome(apply, keep, verdict.sanitize, before.lr_scale, repeated, notes)
@@ -141,10 +141,9 @@ def judge(gate: UpdatePlan, values: Values, context: GateContext) -> tuple[Journ
     nothing = _Findings(
         squares,
         np.zeros((len(context.layout.slots), 3), np.int32),
-        dict.fromkeys(("nonfinite", "unfixable", "fatal", "excused"), np.False_),
+        np.zeros(len(_FLAGS) + 1, bool),
         np.int32(0),
         np.zeros(lanes, bool),
-        np.False_,
     )
     found = lax.cond(
         context.verify | (doubt > 0) | ~sound,
@@ -177,7 +176,7 @@ def _examine(
     layout, limit = context.layout, measure.limit_for(values.of(gate.given.gradients))
     gradients = len(gate.given.gradients)
     rows = [
-        jnp.stack(measure.count(loss, ~jnp.isfinite(loss)))[None],
+        measure.count(measure.kinds(loss, ~jnp.isfinite(loss)))[None],
         groups.count(values),
         np.zeros((1, 3), np.int32),  # for the slots of the optimizer's other gates
     ]
@@ -185,40 +184,39 @@ def _examine(
     order = [*range(1 + gradients), *(places.get(slot, -1) for slot in layout.others)]
     counts = context.devices.largest(jnp.concatenate(rows)[np.array(order)])
 
-    of_gradients = _has_role(layout, {Role.GRADIENT})[:, None]
-    harmless = of_gradients & np.array([True, False, False])
-    replaced = gate.tag.may_replace_nan & (context.scale == 0) & counts.any()
-    replaced &= ~jnp.where(harmless, 0, counts).any()
-    counts, squares = (
-        jnp.where(replaced, 0, counts),
-        jnp.where(replaced & jnp.isnan(squares), 0, squares),
-    )
+    # One product sums the counts by role, where each reduction would be compiled by itself.
+    roles = np.array([_has_role(layout, {role}) for role in Role], np.float32)
+    by_kind = dict(zip(Role, jnp.matmul(roles, counts.astype(jnp.float32)) > 0, strict=True))
+    bad = {role: kinds[0] | kinds[1] | kinds[2] for role, kinds in by_kind.items()}
 
-    overflow = ~(jnp.sqrt(squares.sum()) <= limit)
+    def among(chosen: Container[Role]) -> Any:
+        return functools.reduce(jnp.logical_or, (bad[role] for role in Role if role in chosen))
+
+    nan, *infinite = by_kind[Role.GRADIENT]
+    replaced = nan & ~(infinite[0] | infinite[1] | among(set(Role) - {Role.GRADIENT}))
+    replaced &= gate.tag.may_replace_nan & (context.scale == 0)
+    bad[Role.GRADIENT] &= ~replaced
+    squares = jnp.where(replaced & jnp.isnan(squares), 0, squares)
     if gate.tag.optimizer.policy.action != "sanitize":
         # A bad gradient spoils the update as a matter of course, which is not worth a mention.
-        explained = counts[: 1 + gradients].any() | (overflow & (not gate.given.unclipped))
-        counts = jnp.where(explained & _has_role(layout, {Role.RESULT})[:, None], 0, counts)
-
-    def among(roles: Collection[Role]) -> Any:
-        return (counts.any(axis=1) & _has_role(layout, roles)).any()
+        overflow = ~(jnp.sqrt(squares.sum()) <= limit) & (not gate.given.unclipped)
+        bad[Role.RESULT] &= ~(among({Role.LOSS, Role.GRADIENT}) | overflow)
 
     # Gradients overflow by design under a loss scale, for as long as that can fall.
-    scaler_overflow = among({Role.GRADIENT}) & (context.scale > 0)
+    scaler_overflow = bad[Role.GRADIENT] & (context.scale > 0)
     nothing_else = scaler_overflow & ~among({Role.LOSS, Role.BUFFER, Role.WEIGHT})
     excused = nothing_else & rules.scale_can_fall(context.scale)
-    collapsed = nothing_else & ~excused
-    counts = jnp.where(collapsed & _has_role(layout, {Role.SCALE})[:, None], 1, counts)
-    flags = {
-        "nonfinite": counts.any(),
-        "unfixable": among(UNFIXABLE) | scaler_overflow,
-        "fatal": among(FATAL),
-        "excused": excused,
-    }
+    bad[Role.SCALE] = nothing_else & ~excused
+    counts = jnp.where(_has_role(layout, {Role.SCALE})[:, None], 1, counts)
+    for role in (Role.GRADIENT, Role.RESULT, Role.SCALE):
+        counts = jnp.where(_has_role(layout, {role})[:, None] & ~bad[role], 0, counts)
+
     lanes = _bad_lanes(gate, groups, values, context.devices, limit)
     # Dead weights in some lanes are no reason to end the others.
-    flags["fatal"] &= lanes.all() | ~lanes.any()
-    return _Findings(squares, counts, flags, _origin(gate, values, context, limit), lanes, replaced)
+    fatal = among(FATAL) & (lanes.all() | ~lanes.any())
+    flags = [among(set(Role)), among(UNFIXABLE) | scaler_overflow, fatal, excused, replaced]
+    origin = _origin(gate, values, context, limit)
+    return _Findings(squares, counts, measure.vector(flags, bool), origin, lanes)
 
 
 def _bad_lanes(

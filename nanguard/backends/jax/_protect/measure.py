@@ -63,20 +63,25 @@ def spoiled(new: Any, old: Any = None) -> Any:
     return bad & (jnp.isfinite(old) | (jnp.isnan(new) & ~jnp.isnan(old)))
 
 
-def count(array: Any, where: Any, axes: Sequence[int] | None = None) -> Any:
-    """The NaN, +inf and -inf among the chosen elements."""
+def kinds(array: Any, where: Any) -> Any:
+    """1 for NaN, 2 for +inf and 3 for -inf among the chosen elements, and otherwise 0."""
     real = jnp.real(array) + jnp.imag(array) if jnp.iscomplexobj(array) else array
-    kinds = (jnp.isnan(real), real > 0, real < 0)
-    flags = tuple((where & kind).astype(jnp.int32) for kind in kinds)
+    found = np.int8(1) + (real > 0) + np.int8(2) * (real < 0)
+    return jnp.where(where, found, np.int8(0))
+
+
+def count(kinds: Any, axes: Sequence[int] | None = None) -> Any:
+    """How many there are of each of the three `kinds`, along a new last axis."""
+    flags = tuple((kinds == kind).astype(jnp.int32) for kind in (1, 2, 3))
     # One reduction of three operands compiles to one kernel, and so three times as fast.
-    zeros = (jnp.int32(0),) * 3
-    return jax.lax.reduce(flags, zeros, _add_each, axes or range(jnp.ndim(array)))
+    zeros = (np.int32(0),) * 3
+    return jnp.stack(jax.lax.reduce(flags, zeros, _add_each, axes or range(jnp.ndim(kinds))), -1)
 
 
-def count_parts(vector: Any, where: Any, sizes: Sequence[int]) -> Any:
+def count_parts(vector: Any, sizes: Sequence[int]) -> Any:
     """`count` for each part of a vector, as the rows of a matrix."""
     block = math.gcd(*sizes)
-    rows = jnp.stack(count(vector.reshape(-1, block), where.reshape(-1, block), [1]), axis=1)
+    rows = count(vector.reshape(-1, block), [1])
     if len(rows) == len(sizes):
         return rows
     ends = np.cumsum(sizes, dtype=np.int32) // block

@@ -77,6 +77,16 @@ class _Member(NamedTuple):
     nodes: list[Node]  # the deferred ones that make it
     arrays: list[Slot]  # what those start from
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.suspect.new.shape)
+
+    @property
+    def can_join(self) -> bool:
+        """A sharded tensor would have to be gathered."""
+        split = any(_versions.is_split_by_type(each.aval) for each in self.arrays)
+        return 0 < 8 * self.size <= _MOST_JOINED and not split
+
 
 class Groups:
     """A gate's suspects, by the expression that makes them. Those of its gradients come first."""
@@ -118,16 +128,29 @@ class Groups:
         """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
         join = functools.cache(lambda slots: _end_to_end(values.of(slots)))
         places, rows = [], []
+        small: list[tuple[Any, list[_Member]]] = []  # the kinds of runs, to be counted together
+
+        def count_small() -> None:
+            members = [member for _, run in small for member in run]
+            places.extend(each.place for each in members)
+            kinds = jnp.concatenate([each for each, _ in small])
+            rows.append(measure.count_parts(kinds, [each.size for each in members]))
+            small.clear()
+
         for run in (run for members in self._groups.values() for run in _runs(members)):
-            first, sizes = run[0], [math.prod(each.suspect.new.shape) for each in run]
-            places += [each.place for each in run]
-            if len(run) == 1:
+            first = run[0]
+            if not first.can_join:
                 whole = Values(values).evaluate(first.nodes)
-                rows.append(jnp.stack(measure.count(*at_fault(first.suspect, whole)))[None])
-            else:
-                columns = map(join, zip(*(each.arrays for each in run), strict=True))
-                joined = self._evaluate(first, values, list(columns), sum(sizes))
-                rows.append(measure.count_parts(*at_fault(first.suspect, joined), sizes))
+                rows.append(measure.count(measure.kinds(*at_fault(first.suspect, whole)))[None])
+                places.append(first.place)
+                continue
+            columns = map(join, zip(*(each.arrays for each in run), strict=True))
+            joined = self._evaluate(first, values, list(columns), sum(each.size for each in run))
+            small.append((measure.kinds(*at_fault(first.suspect, joined)), run))
+            if sum(each.size for each, _ in small) > 4 * _MOST_JOINED:
+                count_small()
+        if small:
+            count_small()
         return jnp.concatenate(rows)[np.argsort(places)]
 
     def _extremes(self, members: list[_Member], values: Values, norm: Any) -> list[Any]:
@@ -192,19 +215,18 @@ def _operation(node: Node) -> Hashable:
 
 
 def _runs(members: list[_Member]) -> Iterator[list[_Member]]:
-    """Splits a group into what may be joined. A sharded tensor would have to be gathered."""
+    """Splits a group into what is joined."""
     run: list[_Member] = []
     total = 0
-    for member in sorted(members, key=lambda each: math.prod(each.suspect.new.shape)):
-        size, avals = math.prod(member.suspect.new.shape), [each.aval for each in member.arrays]
-        if not 0 < 8 * size <= _MOST_JOINED or any(map(_versions.is_split_by_type, avals)):
+    for member in sorted(members, key=lambda each: each.size):
+        if not member.can_join:
             yield [member]
             continue
-        if total + size > _MOST_JOINED:
+        if total + member.size > _MOST_JOINED:
             yield run
             run, total = [], 0
         run.append(member)
-        total += size
+        total += member.size
     if run:
         yield run
 

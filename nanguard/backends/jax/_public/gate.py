@@ -69,7 +69,9 @@ def judge(tag: UpdateTag, given: Operands, others: Any, loss: Any, scale: Any) -
     axes = _versions.named_axes()
 
     def count() -> Any:
-        return jnp.array([measure.count(*each) for each in lax.stop_gradient(tensors)])
+        return jnp.stack(
+            [measure.count(measure.kinds(*each)) for each in lax.stop_gradient(tensors)]
+        )
 
     # Branches would have to agree on how their results vary between devices.
     blank = np.zeros((len(tensors), 3), np.int32)
