@@ -73,6 +73,16 @@ for x, k in zip(torch.tensor(xs), torch.tensor(ks)):
 w = w.detach().cpu()
 """,
 }
+_EAGER_TENSORFLOW = """\
+import keras
+w, optimizer = tf.Variable(start), keras.optimizers.SGD(1e-3, clipvalue=1.0)
+for x, k in zip(tf.constant(xs), tf.constant(ks)):
+    with tf.GradientTape() as tape:
+        h = x @ w
+{body}
+    optimizer.apply_gradients([(tape.gradient(loss, w), w)])
+    losses.append(float(loss))
+"""
 _MODULE = (
     "class Model(torch.nn.Module):\n    def forward(self, w, x, k):\n        return model(w, x, k)"
 )
@@ -85,10 +95,12 @@ IMPORTS = {
 
 
 def script(framework, body, trigger, *, where="function", imports="", rows="[1, 4]"):
-    """In PyTorch the body may also stand in the script's own "loop", or run inside a "module"."""
+    """The body may also stand in an eager framework's own "loop", or in a PyTorch "module"."""
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
     text = _DATA.format(imports=f"{IMPORTS[framework]}\n{imports}", trigger=trigger, rows=rows)
     text += "" if where == "loop" else _FUNCTION.format(body=body)
+    if framework == "tensorflow" and where == "loop":
+        return text + _EAGER_TENSORFLOW.format(body=textwrap.indent(body, "    "))
     if framework != "torch":
         return text + _LOOPS[framework]
     forward = {
