@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import os
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,11 +14,16 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.timing import Row, medians
-from nanguard.backends.torch import Guard, _auto, clip_by_global_norm
+import nanguard
+from benchmarks.timing import Row
+from nanguard.backends.torch import Guard, Policy, clip_by_global_norm
+from nanguard.patching.patches import remove_unheld
 
 Task = tuple[nn.Module, Callable[[], torch.Tensor]]
 Step = Callable[[], object]
+Work = tuple[nn.Module, torch.optim.Optimizer, Step]
+
+ROUNDS = 7
 
 
 def mlp() -> Task:
@@ -30,64 +39,115 @@ def gpt2() -> Task:
     return model, lambda: model(tokens, labels=tokens).loss
 
 
-def make_step(
-    task: Callable[[], Task], guarded: bool = False, clip: Callable | None = None
-) -> Step:
+def training(task: Callable[[], Task], clip: Callable | None = None) -> Work:
     torch.manual_seed(0)
     model, loss_of = task()
     # A model that learned its one batch would have denormal gradients, which are slow.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-8)
-    update = optimizer.step  # as it is now: `nanguard run` will wrap the class
 
     def step() -> None:
         optimizer.zero_grad()
         loss_of().backward()
         if clip is not None:
             clip(model.parameters())
-        update()
+        optimizer.step()
 
-    if not guarded:
-        return step
-    guard = Guard()
-    update = guard.protect(optimizer, model).step
+    return model, optimizer, step
+
+
+def tiny_calls() -> Task:
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+
+    def loss_of() -> torch.Tensor:
+        state = model(x)
+        for _ in range(1000):
+            state = (state * 0.9 + x).tanh()
+        return state.sum()
+
+    return model, loss_of
+
+
+def evaluation() -> Work:
+    model, optimizer, _ = training(mlp)
+    x, y = torch.randn(100, 64, 784), torch.randint(10, (100, 64))
+
+    @torch.no_grad()
+    def evaluate() -> None:
+        for inputs, labels in zip(x, y, strict=True):
+            F.cross_entropy(model(inputs), labels).item()
+
+    return model, optimizer, evaluate
+
+
+def unguarded(make: Callable[[], Work]) -> Step:
+    return make()[2]
+
+
+def guarded(make: Callable[[], Work], policy: Policy | None = None) -> Step:
+    model, optimizer, step = make()
+    guard = Guard(policy)
+    guard.protect(optimizer, model)
     return guard.watch(step)
 
 
-def without_hooks(step: Step, backward: Callable) -> Step:
-    """The peer must not pay for what the guards in this process have wrapped."""
-
-    def bare() -> None:
-        wrapped, torch.autograd.backward = torch.autograd.backward, backward
-        step()
-        torch.autograd.backward = wrapped
-
-    return bare
+def installed(make: Callable[[], Work]) -> Step:
+    nanguard.install()
+    return unguarded(make)
 
 
-def compare(
-    work: str, peer: str, target: float, steps: dict[str, Step], seconds: float
-) -> Iterator[Row]:
-    times = medians(steps, seconds=seconds)
-    for name in list(steps)[1:]:
-        yield Row(f"{name} torch step, {work}", peer, times[name], times["plain"], target)
+def in_turn(contenders: dict[str, Callable[[], Step]], seconds: float) -> dict[str, float]:
+    """Patches are for the whole process, so the contenders take turns, each from a clean one.
+
+    A turn counts its mean, since the flight recorder rests in some steps and not in others.
+    """
+    clock = time.process_time if os.environ.get("BENCHMARK_CLOCK") == "cpu" else time.perf_counter
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, make in contenders.items():
+            step = make()
+            step(), step()
+            start, calls = clock(), 0
+            while (elapsed := clock() - start) < seconds:
+                step()
+                calls += 1
+            turns[name].append(elapsed / calls)
+            del step
+            nanguard.uninstall()
+            gc.collect()
+            remove_unheld()
+    return {name: statistics.median(times) for name, times in turns.items()}
 
 
 def run() -> Iterator[Row]:
-    tasks = {"784-256-10 MLP, batch 64": mlp, "GPT-2, 4 layers, width 256, 8 x 128 tokens": gpt2}
-    bare = partial(without_hooks, backward=torch.autograd.backward)
     for case, max_norm in (("norm within the limit", 100.0), ("every step clipped", 0.01)):
-        theirs = partial(nn.utils.clip_grad_norm_, max_norm=max_norm)
-        ours = partial(clip_by_global_norm, max_norm=max_norm)
-        steps = {"plain": bare(make_step(mlp, clip=theirs)), "guarded": make_step(mlp, True, ours)}
-        work = f"MLP with `clip_by_global_norm`, {case}"
-        yield from compare(work, "unguarded, with `clip_grad_norm_`", 1.00, steps, seconds=5)
+        theirs = partial(training, mlp, lambda them, n=max_norm: nn.utils.clip_grad_norm_(them, n))
+        ours = partial(training, mlp, partial(clip_by_global_norm, max_norm=max_norm))
+        pair = {
+            "plain": partial(unguarded, theirs),
+            "guarded": partial(guarded, ours, Policy(replay=False)),
+        }
+        times = in_turn(pair, 0.4)
+        work = f"torch step with `replay=False`, MLP with `clip_by_global_norm`, {case}"
+        yield Row(work, "unguarded, with `clip_grad_norm_`", times["guarded"], times["plain"], 1.0)
 
-    contenders = [
-        {"plain": bare(make_step(task)), "guarded": make_step(task, guarded=True)}
-        for task in tasks.values()
-    ]
-    _auto.install()  # cannot be undone, so it comes last
-    for (work, task), steps in zip(tasks.items(), contenders, strict=True):
-        steps["`nanguard run`"] = make_step(task)
-        target, seconds = (1.10, 5) if task is mlp else (1.02, 40)
-        yield from compare(work, "unguarded", target, steps, seconds)
+    for work, (make, seconds, target, without_replay) in WORKS.items():
+        contenders = {
+            "plain": partial(unguarded, make),
+            "guarded": partial(guarded, make),
+            "`nanguard run`": partial(installed, make),
+        }
+        if without_replay:
+            contenders["`replay=False`"] = partial(guarded, make, Policy(replay=False))
+        times = in_turn(contenders, seconds)
+        for name in list(contenders)[1:]:
+            most = without_replay if name == "`replay=False`" else target
+            yield Row(f"{name} torch {work}", "unguarded", times[name], times["plain"], most)
+
+
+# The seconds of a turn, and the targets with the flight recorder and without it.
+WORKS = {
+    "step, 784-256-10 MLP, batch 64": (partial(training, mlp), 0.5, 1.20, 1.10),
+    "step of 3,000 tiny calls outside any module": (partial(training, tiny_calls), 1.5, 1.10, None),
+    "evaluation of that MLP, with no update": (evaluation, 1.5, 1.10, None),
+    "step, GPT-2, 4 layers, width 256, 8 x 128 tokens": (partial(training, gpt2), 3.0, 1.02, None),
+}

@@ -15,7 +15,7 @@ from nanguard.backends.torch._explain.replay.plan import Plan, Setting, function
 from nanguard.backends.torch._explain.source import LogReplay
 from nanguard.core.measurements import Measurements, Role, scalar_faults
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.replay.log import Entry, leaves_in
+from nanguard.guard.replay.log import Entry, Result, leaves_in
 from nanguard.guard.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -97,15 +97,26 @@ def _is_evaluation(plan: Plan, flight: Flight) -> bool:
     return all(not it.state.grad or (flight.trained and it.state.training is False) for it in uses)
 
 
+def _is_placeholder(entry: Entry) -> bool:
+    filled = kinds.name_of(entry.function) in ("full", "full_like", "new_full")
+    given = leaves_in([entry.args, entry.kwargs])
+    return filled and any(type(each) is float and math.isnan(each) for each in given)
+
+
+def _results(entry: Entry) -> list[Result]:
+    return [each for each in entry.references() if isinstance(each, Result)]
+
+
 def _outside(entry: Entry) -> list[Any]:
-    return [each for each in entry.references() if not isinstance(each, tuple)]
+    return [each for each in entry.references() if not isinstance(each, Result)]
 
 
 def _looks_deliberate(plan: Plan, number: float) -> bool:
-    """The least of some masked scores, or a best loss that began as infinity."""
+    """A placeholder full of NaN, the least of masked scores, or a best loss that began as Inf."""
     given = (leaf for each in plan.entries for leaf in leaves_in([each.args, each.kwargs]))
     if math.isnan(number):
-        return False
+        fed = {it.entry for each in plan.entries if _calls_model(each) for it in _results(each)}
+        return any(_is_placeholder(each) for each in plan.entries if each not in fed)
     last = [each for each in plan.entries if not each.kind & kinds.READS][-1]
     extreme = kinds.name_of(function_of(last)) in ("min", "max", "amin", "amax", "__getitem__")
     return extreme and (number < 0 or any(type(it) is float and it == number for it in given))

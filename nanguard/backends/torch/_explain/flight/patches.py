@@ -35,7 +35,8 @@ def _use_model() -> None:
 
 
 def _load() -> None:
-    list(torch.utils.data.DataLoader([0], generator=torch.Generator()))  # type: ignore[arg-type]
+    with torch.device("cpu"):
+        list(torch.utils.data.DataLoader([0], generator=torch.Generator()))  # type: ignore[arg-type]
 
 
 def _warn() -> None:
