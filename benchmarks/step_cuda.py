@@ -1,9 +1,18 @@
-"""What a guard adds to a training step on a GPU, beside what clipping and a loss scaler add."""
+"""What a guard adds to a training step on a GPU, beside what clipping and a loss scaler add.
+
+Each variant has a process of its own, since a guard's patches would slow the others' steps too.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import importlib
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +73,24 @@ def make_steps(
     return steps
 
 
+_steps: list[Callable[[], None]] = []  # of this process
+
+
+def prepare(task: Callable[[], Task], options: dict[str, Any]) -> None:
+    _steps.clear()
+    gc.collect()
+    _steps.append(make_steps(task, **options))
+    take_steps()
+
+
+def take_steps() -> None:
+    _steps[0]()
+
+
+def ask(worker: ProcessPoolExecutor) -> None:
+    worker.submit(take_steps).result()
+
+
 def run() -> Iterator[Row]:
     tasks = {"85M transformer, 16 x 1,024 tokens": transformer, "16-layer convnet": convnet}
     variants: dict[str, dict[str, Any]] = {
@@ -73,10 +100,21 @@ def run() -> Iterator[Row]:
         "guarded, `clip_by_global_norm`": {"guarded": True, "clip": clip_by_global_norm},
         "GradScaler": {"scaled": True},
     }
-    for work, task in tasks.items():
-        for kind, fused in (("AdamW", False), ("fused AdamW", True)):
-            steps = {name: make_steps(task, fused=fused, **each) for name, each in variants.items()}
-            times = medians(steps, seconds=0, min_rounds=1 if REHEARSAL else 5, warmup=1)
-            plain = times.pop("unguarded") / STEPS
-            for name, seconds in times.items():
-                yield Row(f"{name}: {work}, {kind}", "unguarded", seconds / STEPS, plain)
+    first = ("fakecuda" if REHEARSAL else "torch",)
+    start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(start(importlib.import_module, first)) for name in variants
+        }
+        for work, task in tasks.items():
+            for kind, fused in (("AdamW", False), ("fused AdamW", True)):
+                options = {name: {**each, "fused": fused} for name, each in variants.items()}
+                for each in [
+                    workers[name].submit(prepare, task, options[name]) for name in workers
+                ]:
+                    each.result()
+                steps = {name: partial(ask, worker) for name, worker in workers.items()}
+                times = medians(steps, seconds=0, min_rounds=1 if REHEARSAL else 9, warmup=1)
+                plain = times.pop("unguarded") / STEPS
+                for name, seconds in times.items():
+                    yield Row(f"{name}: {work}, {kind}", "unguarded", seconds / STEPS, plain)

@@ -1,7 +1,11 @@
 #!/usr/bin/env python3
-"""Score a zoo's PyTorch scripts with their tensors on a GPU. Other options go to score.py."""
+"""Score a zoo's PyTorch scripts with their tensors on a GPU. Other options go to score.py.
+
+A GPU draws other random numbers, so a run that diverges does so at another step than its label's.
+"""
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -26,6 +30,7 @@ def main() -> int:
     parser.add_argument("--stand-in", action="store_true", help="use tests/fakecuda")
     args, others = parser.parse_known_args()
     left_out = (*LEFT_OUT, "sparse=True") if args.stand_in else LEFT_OUT
+    left_out += () if importlib.util.find_spec("tensorboardX") else ("tensorboardX",)
     prelude = "import fakecuda; " * args.stand_in + PRELUDE
 
     with tempfile.TemporaryDirectory() as folder:

@@ -53,12 +53,19 @@ def fsdp(model):
     return fully_shard(model, mesh=dist.init_device_mesh("cuda", (2,)))
 
 
-def make_step(guarded, wrap=None, dtype=torch.float32, fused=False, parts=1, clip=False, **kind):
+def make_step(
+    guarded,
+    wrap=None,
+    dtype=torch.float32,
+    optimizer=torch.optim.AdamW,
+    parts=1,
+    clip=False,
+    **kind,
+):
     """Returns a step that has run a few times."""
     model = Many(**kind).to("cuda", dtype)
     forward = wrap(model) if wrap else model
-    options = {"fused": True} if fused else {"foreach": True}
-    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4, **options)
+    optimizer = optimizer(model.parameters(), eps=1e-4, foreach=True)
     x, guard = torch.ones(8, device="cuda", dtype=dtype), Guard()
     if guarded:
         guard.protect(optimizer, model)
@@ -113,12 +120,32 @@ def test_a_healthy_step_waits_once(meter, kind):
     assert used.syncs == 1
 
 
+def test_an_update_that_must_be_verified_takes_few_operators_too(stand_in):
+    launches, syncs = added(stand_in, dtype=torch.half, optimizer=torch.optim.RAdam)
+    assert (launches.total() <= 40, syncs) == (True, 2)
+
+
 @pytest.mark.parametrize("clip", [False, True])
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
 def test_so_does_one_on_several_ranks(stand_in, two_ranks, wrap, clip):
     launches, syncs = added(stand_in, wrap=wrap, clip=clip)
     assert launches.total() <= 40 + 10 * clip
     assert syncs == 1
+
+
+@pytest.mark.parametrize("fault", ["loss", "buffer"])
+def test_ranks_that_confer_on_the_device_still_see_a_fault(two_ranks, fault):
+    guard, model = Guard(), Many(masks=1).cuda()
+    optimizer = guard.protect(torch.optim.SGD(model.parameters(), 0.01), model)
+    forward = ddp(model)
+    forward.broadcast_buffers = False
+    for step in range(4):
+        loss = forward(torch.ones(8, device="cuda"))
+        if step == 2:
+            (model.mask0 if fault == "buffer" else loss).add_(math.nan)
+        loss.backward()
+        optimizer.step()
+    assert [(each.step, each.action) for each in guard.incidents] == [(2, "skip")]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import sys
 
 import torch
-from rank_jobs import RANK, Net, batch, batches, causes, listed, numbers
+from rank_jobs import RANK, Net, batch, batches, causes, fit_with_lightning, listed, numbers
 
 import nanguard
 from nanguard.backends.torch import Guard, Policy
@@ -158,32 +158,11 @@ def with_lightning():
         def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
             return deepspeed.initialize(model=model, optimizer=optimizer, config=self.config)[:2]
 
-    class Module(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = Net()
-
-        def training_step(self, arguments, index):
-            return self.net(**arguments)
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
     settings = config(3, {})
     del settings["gradient_clipping"]
-    trainer = pl.Trainer(
-        strategy=OnTheCpu(config=settings, accelerator=pl.accelerators.CPUAccelerator()),
-        devices=2,
-        max_epochs=1,
-        use_distributed_sampler=False,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+    return fit_with_lightning(
+        OnTheCpu(config=settings, accelerator=pl.accelerators.CPUAccelerator())
     )
-    module = Module()
-    trainer.fit(module, torch.utils.data.DataLoader(list(batches(True)), batch_size=None))
-    return module
 
 
 def scenarios(folder):

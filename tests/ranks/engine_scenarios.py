@@ -4,7 +4,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from rank_jobs import RANK, Net, batch, batches, causes, listed, numbers
+from rank_jobs import RANK, Net, batch, batches, causes, fit_with_lightning, listed, numbers
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -45,6 +45,27 @@ def fsdp1(options):
         "incidents": listed(guard.incidents),
         "causes": causes(guard.incidents),
     }
+
+
+def fsdp1_under_lightning():
+    import lightning.pytorch as pl
+
+    class OnTheCpu(pl.strategies.FSDPStrategy):
+        """Lightning's own takes the device for a GPU."""
+
+        def _setup_model(self, model):
+            return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
+
+        def barrier(self, name=None):
+            dist.barrier()
+
+    incidents = []
+    nanguard.install(on_incident=incidents.append)
+    try:
+        module = fit_with_lightning(OnTheCpu(accelerator=pl.accelerators.CPUAccelerator()))
+    finally:
+        nanguard.uninstall()
+    return listed(incidents), nanguard.scan(module).finite
 
 
 def fsdp1_clip():
@@ -145,3 +166,4 @@ def scenarios(folder):
     yield "bucket views", bucket_views
     yield "power sgd", power_sgd
     yield "on the side", on_the_side
+    yield "fsdp1 under lightning", fsdp1_under_lightning

@@ -62,6 +62,35 @@ def causes(incidents):
     return [[each.rank, each.diagnosis and each.diagnosis.cause] for each in incidents]
 
 
+def fit_with_lightning(strategy):
+    import lightning.pytorch as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def training_step(self, arguments, index):
+            return self.net(**arguments)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    trainer = pl.Trainer(
+        strategy=strategy,
+        devices=2,
+        max_epochs=1,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    module = Module()
+    trainer.fit(module, torch.utils.data.DataLoader(list(batches(True)), batch_size=None))
+    return module
+
+
 def main():
     listener = logging.Handler()
     listener.emit = lambda record: said.append(record.getMessage())

@@ -16,15 +16,12 @@ HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="DeepSpeed is not installed")
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("engines")
+def launch(folder, *modules):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command += [Path(__file__).with_name("rank_jobs.py"), folder, "engine_scenarios"]
-    command += ["deepspeed_scenarios"] * HAS_DEEPSPEED
+    command += [Path(__file__).with_name("rank_jobs.py"), folder, *modules]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -37,6 +34,12 @@ def ranks(tmp_path_factory):
     found = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
     assert not [text for each in found for text in each["said"] if "protection goes on" in text]
     return found
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    modules = ["engine_scenarios", *["deepspeed_scenarios"] * HAS_DEEPSPEED]
+    return launch(tmp_path_factory.mktemp("engines"), *modules)
 
 
 def on_both(ranks, scenario):
@@ -56,6 +59,17 @@ def assert_skipped_together(ranks, scenario, explained=True):
 @pytest.mark.parametrize("kind", ["", ", nested", ", original parameters", ", gradients only"])
 def test_fsdp1_skips_together_and_explains(ranks, kind):
     assert_skipped_together(ranks, f"fsdp1{kind}")
+
+
+@pytest.mark.gpu
+def test_ddp_on_a_gpu_skips_together_and_explains(tmp_path):
+    ranks = launch(tmp_path, "gpu_scenarios")
+    for scenario in ("plain", "clipped", "bucket views"):
+        assert_skipped_together(ranks, scenario)
+
+
+def test_install_guards_fsdp1_under_lightning(ranks):
+    assert on_both(ranks, "fsdp1 under lightning") == [SKIPS, True]
 
 
 def test_our_clip_takes_the_norm_of_all_of_fsdp1s_shards(ranks):

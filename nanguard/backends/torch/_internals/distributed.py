@@ -24,7 +24,7 @@ def all_collectives() -> int:
 
 def gather_into(rows: torch.Tensor, row: torch.Tensor, group: Any) -> None:
     """Given a list, NCCL copies each rank's row out on its own. Older gloo takes only a list."""
-    if row.is_cpu:
+    if row.is_cpu or dist.get_backend(group) == "gloo":
         dist.all_gather(list(rows.view(-1, len(row))), row, group=group)
     else:
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(rows, row, group)

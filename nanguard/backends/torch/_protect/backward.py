@@ -97,7 +97,8 @@ class BackwardObserver:
         elif self.passes and self._left and self._left != self._stamp and not self.others.own:
             self.schedule.be_thorough()
         if in_process_group():
-            self.others.before_pass(roots, self.schedule.may_be_last(len(self.passes) + 1))
+            number = len(self.passes) + 1
+        self.others.before_pass(roots, number == 1, self.schedule.may_be_last(number))
 
     def after_pass(self, roots: Sequence[torch.Tensor], call: explain.Mark | None) -> None:
         if self._wake_hooks:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._device.copies import Copier
 from nanguard.backends.torch._protect.parameters import Named, Parameters, holds_floats, local
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.guard import memory
@@ -33,8 +34,10 @@ class Snapshot:
     def __init__(
         self, optimizer: torch.optim.Optimizer, parameters: Parameters, device: str | None = None
     ) -> None:
+        copier = Copier(device)
+
         def hold(tensor: torch.Tensor) -> _Held:
-            return _Held(tensor.detach().to(device, copy=True), tensor.device)
+            return _Held(copier.copy(tensor.detach()), tensor.device)
 
         self._parameters = parameters
         named = zip(parameters.names, parameters.tensors, strict=True)
@@ -48,8 +51,9 @@ class Snapshot:
             _map(hold, {key: value for key, value in group.items() if key not in _SCHEDULED})
             for group in (optimizer.param_groups if self._foreign else ())
         ]
-        self.weights = copies_of((each for _, each in trained), device)
+        self.weights: Pairs = [(each, copier.copy(local(each))) for _, each in trained]
         self._states = [_map(hold, dict(state)) for state in _states_of(optimizer)]
+        copier.finish()
 
     def restore(self, optimizer: torch.optim.Optimizer) -> None:
         load(self.weights)

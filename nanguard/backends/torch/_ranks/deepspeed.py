@@ -116,11 +116,13 @@ class _EngineGate(TorchGate):
 
 def on_loss(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
     """The hook on `backward` and `scale`, which see the loss before it is scaled."""
-    protected = None if replaying() else explain.call_paused(_adopt, engine)
+    protected = None if replaying() else _adopt(engine)
     if protected is not None and isinstance(loss, torch.Tensor) and loss.numel() == 1:
         assert isinstance(protected.parameters, _Shards)
+        # A replay differentiates this loss, and leaves out what the engine does to it.
+        mark = explain.before_backward(loss, (), {})
         losses = [explain.call_paused(scalar, loss)]
-        protected.parameters.passes.append(Pass(losses, UNSEEN, None, []))
+        protected.parameters.passes.append(Pass(losses, UNSEEN, mark, []))
     return original(engine, loss, *args, **kwargs)
 
 
@@ -136,9 +138,6 @@ def on_update(update: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any
         result = update(engine, *args, **kwargs)
     finish(gate)
     return result
-
-
-_unlogged_update = functools.partial(explain.unlogged, on_update)
 
 
 def _adopt(engine: Any) -> ProtectedOptimizer | None:
@@ -188,7 +187,7 @@ PATCHES = table(
     *(
         Patch(
             f"{internals.MODULE}:DeepSpeedEngine.{name}",
-            hook,
+            functools.partial(explain.unlogged, hook),
             DEEPSPEED,
             reason,
             functools.partial(_call, name),
@@ -198,7 +197,7 @@ PATCHES = table(
         for name, hook, reason in (
             ("backward", on_loss, _LOSS),
             ("scale", on_loss, _LOSS),
-            ("_take_model_step", _unlogged_update, "All ranks must skip its update together."),
+            ("_take_model_step", on_update, "All ranks must skip its update together."),
         )
     )
 )

@@ -51,7 +51,8 @@ class RankObserver:
         self.engine, self._searched, self._judged = ranks, 1 << 62, True
         self.own = OwnGradients(tensors, on_arrival=True) if ranks else None
 
-    def before_pass(self, roots: Sequence[torch.Tensor], scanned: bool) -> None:
+    def before_pass(self, roots: Sequence[torch.Tensor], is_first: bool, scanned: bool) -> None:
+        """`is_first` until a pass has delivered gradients for the coming update."""
         if not in_process_group():
             return
         self._search(roots)
@@ -64,7 +65,7 @@ class RankObserver:
         if self._spoiled:  # Not at the skip, since the replay after it spoils the hook again.
             self._spoiled = False
             distributed.reset_compression(engine.wrapper())
-        if self._count is None and not engine.sharded:
+        if (is_first or self._count is None) and not engine.sharded:
             self._count = engine.collectives()
         if self.own is not None:
             self.own.take()
@@ -84,7 +85,7 @@ class RankObserver:
         engine, count, self._count = self.engine, self._count, None
         if engine is not None and not engine.sharded:
             now = engine.collectives()
-            self._together = now is None or (count is not None and now != count)
+            self._together = now is None or (had_passes and count is not None and now != count)
             self._together &= engine.wrapper() is not None
         elif engine is None and not self._judged:
             self._judge(had_passes)
