@@ -1,12 +1,39 @@
-"""Tells when several incidents come from one batch, which has reached several optimizers."""
+"""What is known of a bad batch beyond one step: the optimizers it reached, and its data set."""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from nanguard.core.incident import Diagnosis
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.tracker import Tracker
+from nanguard.reporting.reporter import Batch
+
+Completion = Callable[[Diagnosis, Batch], Diagnosis]
+
+_completion: contextvars.ContextVar[Completion | None] = contextvars.ContextVar(
+    "completion", default=None
+)
+
+
+@contextlib.contextmanager
+def completing(completion: Completion) -> Iterator[None]:
+    """For a trainer that has the data set, and can add the samples to its body's diagnoses."""
+    token = _completion.set(completion)
+    try:
+        yield
+    finally:
+        _completion.reset(token)
+
+
+def with_samples(diagnosis: Diagnosis, batch: Callable[[], Batch | None]) -> Diagnosis:
+    completion = _completion.get()
+    if completion is None or not diagnosis.rows or diagnosis.samples or not (found := batch()):
+        return diagnosis
+    return completion(diagnosis, found)
 
 
 class BadBatch:

@@ -16,6 +16,7 @@ from nanguard.diagnosis import limits
 from nanguard.diagnosis.investigator import Investigator, wants_trace
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard import run
+from nanguard.guard.batches import with_samples
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.tracker import Tracker, WeightSaver
 from nanguard.remedies.diff import how_to_apply
@@ -121,6 +122,7 @@ class Publisher:
                 explanation.diagnosis = found = found and source.complete(found)
                 if found and review is not None:
                     explanation.diagnosis = found = review.amend(found, traces[-1])
+                explanation.diagnosis = found = found and with_samples(found, source.batch)
                 # In a run that is diverging, an edit would only put off the end.
                 if found and can_replay and pending.divergence is None:
                     explanation.diagnosis = replace(found, patch=self._patches.find(found, rerun))

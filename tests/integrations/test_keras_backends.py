@@ -61,6 +61,7 @@ def quick_compilation(monkeypatch):
 def test_the_callback_on_another_backend(backend):
     suite = Path(__file__).with_name("test_keras_callback.py")
     tests = [f"{suite}::{name}" for name in ONLY]
+    tests.append(str(suite.with_name("test_keras_explain.py")))
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "KERAS_BACKEND": backend},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -33,6 +33,7 @@ class GraphFacts:
     looped: bool = False  # whether an update is written out in a loop
     # These are the graph's own, and not its callers'.
     draws: list[BatchVariables] = field(default_factory=list)
+    goals: dict[ProtectedVariables, Any] = field(default_factory=dict)  # what has to be finite
     drawing: bool = False
     calling: FunctionCall | None = None
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain import notices, tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
 from nanguard.backends.tensorflow._explain.replay import ReplayPlan
-from nanguard.backends.tensorflow._graph_facts import GraphFacts
+from nanguard.backends.tensorflow._graph_facts import GraphFacts, facts_of
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.update import UpdateTarget
@@ -34,6 +34,12 @@ _LARGEST_REWOUND = 1 << 16  # elements; to keep a variable's value makes its nex
 _BadCalls = dict[tuple[UpdateTarget, int], FunctionCall]  # by the number of their step
 
 
+class TrainerCall(StepCall):
+    """A trainer's own step function, which calls a compiled one."""
+
+    compiled: TrainingCall | None = None
+
+
 class TrainingCall(StepCall):
     """`info` is given for a watched function. That of a compiled one is read only if need be."""
 
@@ -46,6 +52,7 @@ class TrainingCall(StepCall):
         self._random = self._random_state() if info and self.replayable else None
         self._logged: LoggedStep | None = None
         self._metrics: list[Written] = []
+        self.last_graph: tuple[Any, Sequence[Any]] | None = None  # with its inputs
         self._first_steps: dict[ProtectedVariables, int] = {}
         self._start: dict[int, tuple[Any, Any]] = {}  # variables, and their earlier values
         self._graphs: list[GraphFacts] = []
@@ -59,18 +66,20 @@ class TrainingCall(StepCall):
         return not info.draws_data(self.call.args, self.call.kwargs)
 
     def run(self, function: Callable[..., Any]) -> Any:
+        if (trainer := TrainerCall.running()) is not None:
+            trainer.compiled = self
         try:
             with self:
                 result = function(*self.args, **self.kwargs)
         except tf.errors.OpError as error:
-            notices.note_failure(error, self._plan_to_mark)
+            notices.note_failure(error, self.plan_to_mark)
             raise
         finally:
             bad = self._incidents and self.report()
         if bad:
             local.eager_pass.reported = result
         if self._metrics:
-            notices.check_metrics(self._metrics, self._plan_to_mark)
+            notices.check_metrics(self._metrics, self.plan_to_mark)
         return result
 
     def join(self, target: ProtectedVariables) -> None:
@@ -94,6 +103,7 @@ class TrainingCall(StepCall):
 
     def join_evaluation(self, graph: tf.Graph, facts: GraphFacts) -> None:
         """Call after a graph that has written variables, and taken no gradient."""
+        self._graphs.append(facts)
         if notices.is_evaluation(self.function, graph):
             self._metrics = [each for each in facts.written.values() if each.kind is Kind.METRIC]
 
@@ -160,9 +170,10 @@ class TrainingCall(StepCall):
             exact=updates == 1,
             supervisor=target.supervisor,
             logged=self._logged if call.function is self.function else None,
+            compiled=self._as_compiled(target) if updates == 1 else None,
         )
 
-    def _plan_to_mark(self, supervisor: Supervisor, start: Any, mark: Any) -> ReplayPlan | None:
+    def plan_to_mark(self, supervisor: Supervisor, start: Any, mark: Any) -> ReplayPlan | None:
         """For a call that has gone wrong without a bad update. `start` is as in `ReplayPlan`."""
         draws = [each.contents() for facts in self._graphs for each in facts.draws]
         if not (draws or self.replayable):
@@ -182,6 +193,12 @@ class TrainingCall(StepCall):
             logged=self._logged or tracing.logged_step(supervisor, [(Role.LOSS, self.call[1:])]),
             mark=mark,
         )
+
+    def _as_compiled(self, target: ProtectedVariables) -> tuple[Any, ...] | None:
+        facts = self.last_graph and facts_of(self.last_graph[0])
+        if not (self.last_graph and facts and target in facts.goals):
+            return None
+        return *self.last_graph, facts.goals[target], facts.xla
 
     def _random_state(self) -> RandomState:
         return (self._info or StepInfo(self.call.function)).random_state(*self.call[1:])

@@ -13,6 +13,7 @@ from nanguard.core.incident import Incident
 from nanguard.core.policy import Policy
 from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras import _checkpoints
+from nanguard.integrations.keras._explain.logs import LogWatch
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._moments import CALLBACK
 from nanguard.integrations.keras._optimizers import optimizers_of
@@ -64,6 +65,7 @@ class GuardCallback(Callback):
         supervisor = supervisor_of(self.guard)
         supervisor.poll()
         supervisor.raise_postponed()
+        link_of(self.model).logs.end()
         if logs is not None:
             logs.update(supervisor.counters())
 
@@ -107,7 +109,8 @@ def attach(guard: Any, model: Any) -> None:
         link.training = joined.Training(guard, model)
     elif model.train_function is link.train_function:
         return
-    model.train_function = link.train_function = link.training.train_function()
+    link.logs = LogWatch(supervisor_of(guard), model, training=True)
+    model.train_function = link.train_function = link.logs.around(link.training.train_function())
 
 
 def order_callbacks(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ class Link:
     optimizers: Sequence[Any] = ()
     training: Training | None = None
     train_function: Any = None
+    logs: Any = None  # what watches the metrics that `train_function` returns
     at_start: ScanResult | None = None  # the variables when `fit` began; None outside `fit`
     loaded: str | None = None  # what the checkpoint that was last loaded held of a guard
 

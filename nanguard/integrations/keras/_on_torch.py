@@ -87,6 +87,8 @@ class _ApplyHook:
 
     def use(self, module: ModuleView) -> None:
         self._module = module
+        if self._view is None and self._optimizer.built:  # so that the first pass is logged too
+            self._view = OptimizerView(self._optimizer, self._optimizer.apply)
         if self._view is not None:
             self._protect()
 

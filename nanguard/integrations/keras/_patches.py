@@ -13,6 +13,7 @@ import numpy as np
 
 from nanguard.integrations.keras import _auto, _checkpoints
 from nanguard.integrations.keras._callback import order_callbacks
+from nanguard.integrations.keras._explain import logs
 from nanguard.integrations.keras._moments import AUTOMATIC, CALLBACK, LOADING
 from nanguard.integrations.keras._versions import PACKAGES
 from nanguard.patching.patches import Patch, table
@@ -36,6 +37,7 @@ def _fit(package: str) -> None:
     model.compile("sgd", "mse", run_eagerly=True)
     model.fit(x, x, verbose=0)
     model.train_on_batch(x, x)
+    model.evaluate(x, x, verbose=0)
 
 
 _SAVING = (
@@ -43,6 +45,8 @@ _SAVING = (
 )
 _LOADING = "Keras tells no callback which checkpoint a model was loaded from."
 _ORDER = "Loggers and checkpoints see the guard's counters only if its callback comes first."
+_SAMPLES = "Keras shows a callback neither the data set nor the indices of a batch."
+_EVALUATING = "A callback sees that a validation loss is NaN, but not the batch that made it so."
 _ATTACHING = "A script that knows nothing of nanguard passes no `GuardCallback`."
 
 
@@ -55,6 +59,8 @@ def _rows(package: str) -> Iterator[Patch]:
     yield Patch(f"{model}.save_weights", _checkpoints.on_save, CALLBACK, _SAVING, saving)
     yield Patch(f"{model}.load_weights", _checkpoints.on_load_weights, LOADING, _LOADING, saving)
     yield Patch(load_model, _checkpoints.on_load_model, LOADING, _LOADING, saving)
+    yield Patch(f"{model}.fit", logs.on_fit, CALLBACK, _SAMPLES, fit)
+    yield Patch(f"{model}.evaluate", logs.on_evaluate, CALLBACK, _EVALUATING, fit)
     yield Patch(begin, order_callbacks, CALLBACK, _ORDER, fit)
     yield Patch(begin, _auto.on_train_begin, AUTOMATIC, _ATTACHING, fit)
     yield Patch(f"{model}.train_on_batch", _auto.on_train_on_batch, AUTOMATIC, _ATTACHING, fit)

@@ -40,6 +40,12 @@ _MISTAKES = (LookupError, NameError, AttributeError, TypeError, OSError, MemoryE
 _LATEST = 200  # operations, among which the failed check is looked for
 
 
+def is_about_numbers(error: BaseException) -> bool:
+    """TensorFlow's messages quote a stack, in indented lines that say nothing of the error."""
+    lines = (each for each in str(error).splitlines()[:2000] if not each.startswith("  "))
+    return any(_ABOUT_NUMBERS.search(each[:2000]) for each in lines)
+
+
 class Evidence:
     """What the statements that failed were looking at: values that they name, and their lines."""
 
@@ -47,7 +53,7 @@ class Evidence:
         self.values: dict[str, Any] = {}
         self.lines: set[tuple[str, int]] = set()
         self.site: Site | None = None
-        by_message = _ABOUT_NUMBERS.search(str(error)[:4000]) is not None
+        by_message = is_about_numbers(error)
         if isinstance(error, _MISTAKES) or not isinstance(error, Exception | SystemExit):
             return
         places = list(traceback.walk_tb(error.__traceback__))[::-1]
@@ -101,7 +107,7 @@ def explain_error(supervisor: Supervisor, error: BaseException) -> None:
     chain = list(_chain(error))
     evidence = next((it for it in map(Evidence, chain) if it.lines), Evidence(error))
     failed = next(filter(None, map(notices.failed_call, chain)), None)
-    if failed is not None and any(_ABOUT_NUMBERS.search(str(each)) for each in chain):
+    if failed is not None and any(is_about_numbers(each) for each in chain):
         source = failed(supervisor, (), _mark_failure)
     else:
         source = _from_log(supervisor, evidence)
@@ -140,7 +146,7 @@ def _from_log(supervisor: Supervisor, evidence: Evidence) -> Replayable | None:
     return None if reported and not step.uses_weights() else step
 
 
-def _mark_failure(recorder: Any, error: Exception | None) -> None:
+def _mark_failure(recorder: Any, result: Any, error: Exception | None) -> None:
     """A compiled call has failed, and now its replay has."""
     if error is not None:
         evidence = Evidence(error)

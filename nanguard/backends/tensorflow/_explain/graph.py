@@ -127,13 +127,20 @@ class GraphRecorder:
         """`results` are those of the real call. Under a tape they include most inner tensors."""
         slots = {tensor.name: slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
         seen = {_behind_identities(t).name: a for t, a in zip(graph.outputs, results, strict=False)}
-        for op in ancestors(graph.outputs, slots):
+        self.run_ops(graph.outputs, slots, seen)
+        return [slots[tensor.name] for tensor in graph.outputs]
+
+    def run_ops(self, tensors: Sequence[Any], slots: dict[str, Slot], seen: dict[str, Any]) -> None:
+        """Fills `slots` as far as the tensors. `seen` has arrays from the real call, by name."""
+        for op in ancestors(tensors, slots):
             if op.outputs[0].name not in slots:
                 known = [seen[each.name] for each in op.outputs if each.name in seen]
                 given = [slots[tensor.name] for tensor in op.inputs]
                 outputs = self.run(op, given, known if len(known) == len(op.outputs) else None)
                 slots.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
-        return [slots[tensor.name] for tensor in graph.outputs]
+
+    def record_of(self, op: tf.Operation) -> Record | None:
+        return self._records.get(op)
 
     def _taken_out(self, op: tf.Operation, held: tuple[Value, ...], array: Any) -> Slot:
         """A result of an operation on lists: another list, one element, or several joined."""

@@ -28,7 +28,6 @@ from nanguard.reporting.failures import WarnOnError
 PlanMaker = Callable[[Supervisor, Any, Any], "Replayable | None"]
 
 _HEADLINE = "a loss or metric of the evaluation is not finite"
-_MOST_HARMLESS = 16
 
 _warn_on_error = WarnOnError()
 _poisoned: set[int] = set()  # the metrics' variables that were not finite at the last look
@@ -68,9 +67,8 @@ def _is_the_scripts() -> bool:
 def _notice_read(log: Any, tensor: Any, number: float) -> None:
     """A training loss is left to the update that it feeds."""
     supervisor = addressee()
-    if supervisor is None or log.looks >= _MOST_HARMLESS:
+    if supervisor is None or not log.may_look():
         return
-    log.looks += 1
     with tracing.log_paused():
         step = tracing.logged_step(supervisor, [(Role.LOSS, tensor)])
         if step is None or not step.is_evaluation() or (trace := step.trace) is None:
@@ -78,7 +76,7 @@ def _notice_read(log: Any, tensor: Any, number: float) -> None:
         origins = find_origins([value for _, value in trace.targets if value.marks is not None])
         if not origins or (math.isinf(number) and looks_deliberate(origins[0])):
             return
-    log.looks = _MOST_HARMLESS
+    log.silence()
     faults = scalar_faults(Role.CHECK, "the value", number)
     supervisor.notice(_HEADLINE, Measurements(faults=faults), step)
 
@@ -95,7 +93,7 @@ def is_evaluation(function: Any, graph: Any) -> bool:
 def check_metrics(written: Sequence[Written], plan: PlanMaker) -> None:
     """Call after a compiled evaluation. Its metrics show a bad batch only when they are read."""
     log = tracing.current_log()
-    if log is None or log.looks >= _MOST_HARMLESS:
+    if log is None or log.silenced:
         return
     faults, spoiled = [], []
     with _warn_on_error("the check of the metrics"), tracing.log_paused():
@@ -110,9 +108,9 @@ def check_metrics(written: Sequence[Written], plan: PlanMaker) -> None:
                     faults.append(Fault(Role.CHECK, name, stats))
                     spoiled.append(variable)
     if faults and (supervisor := addressee()) is not None:
-        log.looks = _MOST_HARMLESS
+        log.silence()
         start = [(each, tf.zeros_like(each)) for each in spoiled]
-        source = plan(supervisor, start, lambda recorder, _: recorder.target(Role.LOSS, spoiled))
+        source = plan(supervisor, start, lambda recorder, *_: recorder.target(Role.LOSS, spoiled))
         supervisor.notice(_HEADLINE, Measurements(faults=faults), source)
 
 

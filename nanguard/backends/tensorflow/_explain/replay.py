@@ -52,8 +52,9 @@ class ReplayPlan(Replayable):
     exact: bool
     supervisor: Supervisor
     logged: LoggedStep | None = None  # the eager operations that made its arguments
-    # Without a `target`: marks what has to be finite, given the error that ended the call, if any.
-    mark: Callable[[TensorFlowRecorder, Exception | None], None] | None = None
+    compiled: tuple[Any, ...] | None = None  # the fields of a `GraphCall`
+    # Without a `target`: marks what has to be finite, given the call's result or its error.
+    mark: Callable[[TensorFlowRecorder, Any, Exception | None], None] | None = None
 
     def can_replay(self) -> bool:
         return True
@@ -66,13 +67,16 @@ class ReplayPlan(Replayable):
         return of_replica(args, self.replica), of_replica(kwargs, self.replica)
 
     def replay(self) -> Trace | None:
-        return Replay(self).run()
+        trace = Replay(self).run()
+        if trace is not None and all(value.stats.finite for _, value in trace.targets):
+            return Replay(self).run_compiled() or trace
+        return trace
 
     def rerun(self, trial: Trial) -> Trace | None:
         from nanguard.backends.tensorflow._explain.trial import edited
 
         with edited(trial):
-            return self.replay()
+            return Replay(self).run()
 
 
 class Replay(StepCall):
@@ -103,16 +107,31 @@ class Replay(StepCall):
                 self._call(function, args, kwargs)
         return self._trace
 
+    def run_compiled(self) -> Trace | None:
+        """For a step that is finite when it runs eagerly."""
+        from nanguard.backends.tensorflow._explain.optimised import GraphCall
+
+        plan = self._plan
+        if plan.compiled is None:
+            return None
+        variables = [each for target in plan.targets for each in target.named_variables]
+        with replay_sandbox(), self._sandbox(), contextlib.suppress(Exception):
+            for variable, value in plan.start:
+                variable.assign(value)
+            return GraphCall(*plan.compiled).trace(variables)
+        return None  # Its graph cannot be taken apart.
+
     def _call(self, function: Any, args: Any, kwargs: Any) -> None:
-        plan, failure = self._plan, None
+        plan, result, failure = self._plan, None, None
         try:
-            function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except Exception as error:
             if plan.mark is None:
                 raise
             failure = error
         if plan.mark is not None:
-            plan.mark(self._recorder, failure)
+            plan.mark(self._recorder, result, failure)
+            self._recorder.trace.inexact = LATER_STATE
             self._trace = self._recorder.result()
         elif plan.target is not None:
             weights = plan.target.places.keys()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,11 +18,15 @@ from nanguard.backends.tensorflow._explain.graph import (
     handles_lists,
 )
 from nanguard.backends.tensorflow._explain.operations import holds_numbers
+from nanguard.backends.tensorflow._explain.optimised import find_path
+from nanguard.backends.tensorflow._explain.replay import UNOPTIMISED
 from nanguard.backends.tensorflow._internals import recording as internals
+from nanguard.backends.tensorflow._v1.ancestry import draws_data
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace, Value
 
 _SWITCHES = frozenset({"Switch", "RefSwitch"})
+_GIVING_FLOW = frozenset(f"TensorArray{it}V3" for it in ("", "Write", "Scatter", "Split", "Grad"))
 _REJOINING = frozenset({"Merge", "RefMerge", "Exit", "RefExit"})
 
 
@@ -33,17 +39,57 @@ def trace_session(
     graph = session.graph
     wanted = [(role, _tensor_in(graph, each)) for role, each in targets if each is not None]
     keys = tf.nest.flatten(list(feed_dict or ()), expand_composites=True)
-    step = _Step(graph, {graph.as_graph_element(key).name for key in keys})
-    ops = ancestors([tensor for _, tensor in wanted], step.fed)
-    step.arrays = session.run(step.fetches(ops), feed_dict)
-    with internals.eager_mode():
-        for op in ops:
-            step.add(op)
-    trace = step.recorder.trace
-    for role, tensor in wanted:
-        for value in step.values_behind([tensor]):
-            trace.target(role, value)
+    fed = {graph.as_graph_element(key).name for key in keys}
+    ops = ancestors([tensor for _, tensor in wanted], fed)
+    step = _Step(graph, fed)
+    fetches = step.fetches(ops)
+    arrays = session.run(fetches, feed_dict)
+    trace = step.trace(ops, arrays, wanted)
+    if not all(value.stats.finite for _, value in trace.targets):
+        return trace
+
+    def fetch(tensors: list[tf.Tensor]) -> Any:
+        return session.run([fetches[each.name] for each in tensors], feed_dict)
+
+    try:
+        path = find_path([tensor for _, tensor in wanted], fetch)
+    except KeyError:  # It leads into a loop, from which nothing can be fetched.
+        trace.inexact = trace.inexact or UNOPTIMISED
+        return trace
+    if path is not None:
+        step = _Step(graph, fed)
+        trace = step.trace(ops, arrays | path.arrays, wanted)
+        path.mark(step.recorder)
     return trace
+
+
+def failed_op(graph: tf.Graph, error: Any) -> tf.Operation | None:
+    """For an operation within a branch, which the error only names, the conditional around it."""
+    named = re.search(r"\{\{node (\S+?)\}\}", error.message)
+    name = named[1] if named else ""
+    while name and error.op is None:
+        with contextlib.suppress(KeyError, ValueError):
+            return graph.get_operation_by_name(name)
+        name = name.rpartition("/")[0]
+    return error.op
+
+
+def trace_failure(session: Any, feed: Mapping[Any, Any], failed: tf.Operation) -> Trace | None:
+    """Of the numbers that an operation has refused. None where that would draw another batch."""
+    numbers, pending, seen = [], list(failed.inputs), set()
+    for tensor in pending:  # An assertion is given a truth value, and sits in a branch.
+        if tensor.name not in seen:
+            seen.add(tensor.name)
+            if tensor.dtype.is_floating and not internals.is_in_v1_control_flow(tensor.op):
+                numbers += [] if tensor.op.type in _SWITCHES else [tensor]
+            if not numbers or numbers[-1] is not tensor:
+                pending += tensor.op.inputs
+    keys = tf.nest.flatten(list(feed), expand_composites=True)
+    fed = {session.graph.as_graph_element(key).name for key in keys}
+    needed = (op for op in ancestors(numbers, fed) if op.outputs[0].name not in fed)
+    if not numbers or any(map(draws_data, needed)):
+        return None
+    return trace_session(session, feed, [(Role.LOSS, each) for each in numbers])
 
 
 class _Step:
@@ -62,13 +108,27 @@ class _Step:
 
     def fetches(self, ops: list[tf.Operation]) -> dict[str, Any]:
         fetches = {op.outputs[0].name: self._variables[op] for op in ops if op in self._variables}
+        flows = _flows(ops)
         for op in ops:
             if self._may_be_dead(op):
                 self._hidden.add(op)
             elif self._graph.is_fetchable(op):
                 given = [tensor for tensor in op.outputs if tensor.name in self.fed]
-                fetches |= {t.name: t for t in given or op.outputs if holds_numbers(t.dtype)}
+                shown = (t for t in given or op.outputs if t.name not in flows)
+                fetches |= {t.name: t for t in shown if holds_numbers(t.dtype)}
         return fetches
+
+    def trace(
+        self, ops: list[tf.Operation], arrays: dict[str, Any], wanted: list[tuple[Role, Any]]
+    ) -> Trace:
+        self.arrays = arrays
+        with internals.eager_mode():
+            for op in ops:
+                self.add(op)
+        for role, tensor in wanted:
+            for value in self.values_behind([tensor]):
+                self.recorder.trace.target(role, value)
+        return self.recorder.trace
 
     def add(self, op: tf.Operation) -> None:
         if (op.type in NESTING or handles_lists(op)) and self._look_inside(op):
@@ -128,6 +188,14 @@ class _Step:
         pivots = (t.op.type for each in op.control_inputs for t in each.inputs)
         follows = not self._hidden.isdisjoint(earlier) or not _SWITCHES.isdisjoint(pivots)
         return follows and op.type not in _REJOINING
+
+
+def _flows(ops: list[tf.Operation]) -> set[str]:
+    """The zeros that stand for the older kind of `TensorArray`, and would hide what is in it."""
+    arrays = [op for op in ops if op.type.startswith("TensorArray")]
+    taken = [op.inputs[-1] for op in arrays if op.type != "TensorArrayV3"]
+    given = [op.outputs[-1] for op in arrays if op.type in _GIVING_FLOW]
+    return {each.name for each in (*taken, *given)}
 
 
 def _tensor_in(graph: tf.Graph, target: Any) -> tf.Tensor:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import tracing
-from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
+from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, note
 from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
 from nanguard.backends.tensorflow._moments import probe_untested_release
 from nanguard.backends.tensorflow._protect import graph_gate
@@ -29,6 +29,7 @@ from nanguard.backends.tensorflow._step_call import (
     watched_call,
 )
 from nanguard.backends.tensorflow._thread import current_pass
+from nanguard.core.measurements import Role
 from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
 
@@ -127,6 +128,8 @@ def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
 def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -> Outcome:
     note(GraphFacts(targets={target: None}, xla=in_xla(), looped=in_loop()))
     target.add_buffers(each.written.variable for each in checked.buffers)
+    gradients = list(checked.stages[0].values())
+    current_facts().goals[target] = [(Role.LOSS, checked.loss), (Role.GRADIENT, gradients)]
     return graph_gate.build(target, update, checked)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -9,16 +10,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import tensorflow as tf
+
+from nanguard.backends.tensorflow._explain import notices
 from nanguard.backends.tensorflow._explain.replay import LATER_STATE
 from nanguard.backends.tensorflow._step.errors import CheckFailed
 from nanguard.backends.tensorflow._step.variables import SessionStore
+from nanguard.backends.tensorflow._v1 import ancestry
 from nanguard.backends.tensorflow._v1.graph import SessionUpdate, updates_in
 from nanguard.backends.tensorflow._v1.plan import SessionPlan, make_plan, names_in
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import measure
+from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.supervisor import Report, report_all
+from nanguard.reporting.console import say
 from nanguard.reporting.reporter import Batch
 
 
@@ -26,6 +33,7 @@ from nanguard.reporting.reporter import Batch
 class _SessionState:
     store: SessionStore
     plans: dict[tuple[frozenset[str], ...], SessionPlan] = field(default_factory=dict)
+    failed: set[tf.Operation] = field(default_factory=set)
     # Threads may share a session, and must not share a half-read journal.
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -38,6 +46,34 @@ def on_run(
 ) -> Any:
     if not updates_in(session.graph):
         return original(session, fetches, feed_dict, *args, **kwargs)
+    try:
+        return _run_guarded(original, session, fetches, feed_dict, *args, **kwargs)
+    except tf.errors.InvalidArgumentError as error:
+        _note_failure(session, feed_dict or {}, error)
+        raise
+
+
+def _note_failure(session: Any, feed: Any, error: Any) -> None:
+    """Traces what a failing operation was given now: the session may be closed by the time that
+    the error turns out to be uncaught. A script may catch it again and again, hence only once."""
+    from nanguard.backends.tensorflow._explain.errors import is_about_numbers
+    from nanguard.backends.tensorflow._explain.session import failed_op, trace_failure
+
+    supervisor, failed = notices.addressee(), _states[session].failed
+    op = failed_op(session.graph, error)
+    if op is None or op in failed or not is_about_numbers(error):
+        return
+    failed.add(op)
+    if supervisor is not None and supervisor.policy.replay:
+        slow = functools.partial(say, "looking for a NaN behind this error")
+        with contextlib.suppress(Exception, limits.Abandoned), limits.limited(slow):
+            trace = trace_failure(session, feed, op)
+            notices.note_failure(error, lambda *_: _SessionReplay(_batch(feed), lambda: trace))
+
+
+def _run_guarded(
+    original: Any, session: Any, fetches: Any, feed_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
     if session not in _states:
         _states[session] = _SessionState(SessionStore(session, original))
     state = _states[session]
@@ -130,7 +166,9 @@ class _Run:
                 replay = None
                 if update in self._plan.replayable and len(incidents) == 1:
                     replay = functools.partial(self._replay, update, drawn)
-                source = _SessionReplay(self._batch(), replay)
+                pairs = zip(update.drawn, drawn, strict=False)
+                data = {tensor: it for tensor, it in pairs if ancestry.draws_data(tensor.op)}
+                source = _SessionReplay(_batch(data | self._feed), replay)
                 reports += [Report(update.target.supervisor, each, source) for each in incidents]
         report_all(reports)
         return any(each.pending.kind != "spike" for each in reports)
@@ -142,11 +180,6 @@ class _Run:
         elif pending.action == "sanitize":
             pairs = zip(self._store.read(buffers), self._before, strict=False)
             self._store.write(buffers, [now if measure(now).finite else old for now, old in pairs])
-
-    def _batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The user's feed, as one dict by the tensors' names."""
-        named = {getattr(each, "name", str(each)): value for each, value in self._feed.items()}
-        return ({name: value for name, value in named.items() if "nanguard" not in name},), {}
 
     def _replay(self, update: SessionUpdate, drawn: Sequence[Any]) -> Trace:
         from nanguard.backends.tensorflow._explain.session import trace_session
@@ -161,3 +194,9 @@ class _Run:
         if len(self._plan.updates) > 1:
             trace.inexact = trace.inexact or LATER_STATE
         return trace
+
+
+def _batch(feed: Any) -> Batch:
+    """What the user fed or the graph drew, as one dict by the tensors' names."""
+    named = {getattr(each, "name", str(each)): value for each, value in feed.items()}
+    return ({name: value for name, value in named.items() if "nanguard" not in name},), {}

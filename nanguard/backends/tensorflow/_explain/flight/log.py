@@ -25,6 +25,7 @@ from nanguard.reporting.failures import WarnOnError
 # A stretch ends, between two passes, at so many operations or elements of data.
 _MOST_IDLE, _MOST_TRAINING, _MOST_ELEMENTS = 2_000, 50_000, 16 << 20
 _MOST_IN_A_PASS = 200_000
+_MOST_LOOKS = 16
 # Outside training, operations that come faster than this would be slowed by a tenth.
 _SHORTEST_SECONDS = 60e-6
 _SUMMARIES = frozenset({"Mean", "Sum", "RealDiv", "Sqrt"})
@@ -88,6 +89,18 @@ class FlightLog:
 
     def stretches(self) -> list[Stretch]:
         return list(dict.fromkeys([*self._pinned, *self.earlier, self.now]))
+
+    def may_look(self) -> bool:
+        """Counts a look at a number that is not finite. Few are allowed between two updates."""
+        self.looks += 1
+        return self.looks <= _MOST_LOOKS
+
+    def silence(self) -> None:
+        self.looks = _MOST_LOOKS
+
+    @property
+    def silenced(self) -> bool:
+        return self.looks >= _MOST_LOOKS
 
     def in_use(self) -> bool:
         """Whether another update may follow from the same operations."""
