@@ -142,3 +142,38 @@ def test_an_optimizer_made_after_a_bad_first_pass(installed):
     F.mse_loss(model(batch(0, NAN)[0]), batch(0)[1]).backward()
     optim.Adam(model.parameters()).step()
     assert nanguard.scan(model).finite
+
+
+def test_an_input_that_is_refilled_for_each_map_is_left_alone(installed):
+    model, x = make_model().eval(), torch.zeros(8, 4, requires_grad=True)
+    for values, _ in batches(6, bad_at=6):
+        x.data.copy_(values)
+        x.grad = None
+        model(x).sum().backward()
+    assert x.grad.isnan().any() and not installed
+
+
+def test_an_optimizer_that_only_clears_the_gradients(installed):
+    model = make_model()
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    for x, y in batches(5, bad_at=5):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        for each in model.parameters():
+            each.data -= 0.1 * each.grad
+    assert nanguard.scan(model).finite and len(installed) == 1
+    train(model, optimizer, batches(1, bad_at=1))
+    assert len(installed) == 2
+
+
+def test_compiled_transforms_and_mode_switches_keep_one_graph(installed):
+    model = make_model()
+    train(model, optim.SGD(model.parameters(), 0.1), batches(2))
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def slope(x):
+        model.eval()
+        return torch.func.grad(lambda each: each.sin().sum())(model(x))
+
+    x = batch(0)[0]
+    assert_same(slope(x), model(x).cos())

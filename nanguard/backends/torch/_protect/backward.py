@@ -55,6 +55,7 @@ class BackwardObserver:
     def __init__(self, parameters: Parameters) -> None:
         self.others = RankObserver(parameters)
         self.schedule = Schedule()
+        self.has_discarded = False
         self.on_scan: Callable[[Scan], None] | None = None  # of the gradients after each pass
         self._parameters = parameters
         self.passes: list[Pass] = []
@@ -94,11 +95,12 @@ class BackwardObserver:
         self._stamp = _internals.stamp(gradients) if gradients else []
         if self.passes and self._first_gradient() is None and not self._are_kept(gradients):
             self.passes.clear()  # The script threw those gradients away, and their losses too.
+            self.has_discarded = True
         elif self.passes and self._left and self._left != self._stamp and not self.others.own:
             self.schedule.be_thorough()
         if in_process_group():
             number = len(self.passes) + 1
-        self.others.before_pass(roots, number == 1, self.schedule.may_be_last(number))
+            self.others.before_pass(roots, number == 1, self.schedule.may_be_last(number))
 
     def after_pass(self, roots: Sequence[torch.Tensor], call: explain.Mark | None) -> None:
         if self._wake_hooks:
@@ -168,12 +170,13 @@ def _observe_pass(backward: Callable[..., Any], tensors: Any, /, *args: Any, **k
     losses, thread.unscaled = thread.unscaled or roots, []
     thread.passes += 1
     call = explain.before_backward(tensors, args, kwargs)
-    for observer in _observers():
+    observers, active = _observers(), _active.copy()
+    for observer in observers:
         observer.before_pass(roots)
     by_hand = ByHand.passes and ByHand.passes()
     stamps = by_hand and by_hand.before_backward()
     result = backward(tensors, *args, **kwargs)
-    for observer in _observers():
+    for observer in observers if _active == active else _observers():  # A hook may wake one.
         if thread.recorder is None:
             observer.after_pass(losses, call)
         else:

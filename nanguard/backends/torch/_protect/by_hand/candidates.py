@@ -20,6 +20,8 @@ from nanguard.backends.torch._protect.parameters import holds_floats
 from nanguard.backends.torch._thread import thread
 from nanguard.core.stats import Stats
 
+_SAMPLE, _SIGMAS = 4096, 5
+
 
 @dataclass(slots=True)
 class _Candidate:
@@ -30,6 +32,8 @@ class _Candidate:
     beside_optimizer: bool  # the pass also fed one
     updates: int  # by optimizers, so far
     unfed_updates: int
+    # Some of the values and gradients at its last pass, unless it is a `Parameter`.
+    sample: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 class Candidates:
@@ -42,7 +46,13 @@ class Candidates:
     def clear(self) -> None:
         self._seen.clear()
 
-    def add(self, tensors: Sequence[torch.Tensor], number: int, beside_optimizer: bool) -> None:
+    def add(
+        self,
+        tensors: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        number: int,
+        beside_optimizer: bool,
+    ) -> None:
         """Takes the tensors that pass `number` has differentiated, and that nothing guards."""
         new = [each for each in tensors if self._of(each) is None]
         for tensor, values in zip(new, _values(new), strict=True):
@@ -51,8 +61,11 @@ class Candidates:
                 weakref.ref(tensor), values, number, number, beside_optimizer, *counts
             )
             self._seen[id(tensor)] = seen
-        for tensor in tensors:
-            self._seen[id(tensor)].last_pass = number
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            seen = self._seen[id(tensor)]
+            seen.last_pass = number
+            if not isinstance(tensor, nn.Parameter) and gradient.layout == torch.strided:
+                seen.sample = _sample(tensor), _sample(gradient)
 
     def take_trained(self) -> tuple[list[torch.Tensor], int]:
         """Those that are being trained, and their first pass. Call it before a backward pass."""
@@ -66,7 +79,7 @@ class Candidates:
             pair for pair, values in zip(pairs, now, strict=True) if values != pair[1].values
         ]
         # Some of a model's weights have no gradient at first, as behind a layer of zeros.
-        kinds = {_kind(*pair) for pair in changed}
+        kinds = {_kind(*pair) for pair in changed if _follows_gradient(*pair)}
         trained = [tensor for tensor, each in pairs if _kind(tensor, each) in kinds]
         if not trained or not (trained := unowned(trained)):
             return [], 0
@@ -90,13 +103,15 @@ def leaves_of(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 def unowned(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Those that no optimizer holds, and that can be guarded."""
-    optimizers = [each for peer in everyone() if (each := peer.optimizer()) is not None]
+    # Some scripts make an optimizer only for its `zero_grad`.
+    used = (each for each in everyone() if each.tracker.step or not each.backward.has_discarded)
+    optimizers = [each for peer in used if (each := peer.optimizer()) is not None]
     owned = {id(t) for each in optimizers for group in each.param_groups for t in group["params"]}
     found = [each for each in tensors if id(each) not in owned]
     # With float16 weights a script scales its loss, and must see the overflow to lower the scale.
     if any(each.dtype is torch.float16 or hasattr(each, "ds_id") for each in found):
         return []
-    return [each for each in found if not hasattr(each, "to_local") and holds_floats(each)]
+    return [each for each in found if _is_ordinary(each)]
 
 
 def has_unknown_optimizer() -> bool:
@@ -109,6 +124,11 @@ def has_unknown_optimizer() -> bool:
     return False
 
 
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or hasattr(tensor, "to_local"))
+    return dense and holds_floats(tensor) and tensor.numel() > 0
+
+
 def _may_be_trained(tensor: torch.Tensor, seen: _Candidate) -> bool:
     if seen.beside_optimizer and tensor.grad is not None and bool(tensor.grad.any()):
         return False  # An averaged teacher changes too, but nobody clears its gradients.
@@ -116,6 +136,26 @@ def _may_be_trained(tensor: torch.Tensor, seen: _Candidate) -> bool:
         return True
     # An adversarial perturbation is optimised too, but lasts only for one batch.
     return not (seen.beside_optimizer or any(each.tracker.step for each in everyone()))
+
+
+def _follows_gradient(tensor: torch.Tensor, seen: _Candidate) -> bool:
+    """An input that is refilled for each saliency map changes too, but in no such direction."""
+    if seen.sample is None:
+        return True
+    (before, gradient), now = seen.sample, _sample(tensor)
+    if not gradient.isfinite().all() and before.isfinite().all() and not now.isfinite().all():
+        return True
+    cosine = torch.cosine_similarity(
+        *(each.nan_to_num(0, 0, 0) for each in (now - before, gradient)), 0, 1e-30
+    )
+    return abs(cosine.item()) > min(0.5, _SIGMAS / len(now) ** 0.5)
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
+    return (
+        torch.view_as_real(values.resolve_conj()).flatten() if values.is_complex() else values
+    ).to(torch.float64, copy=True)
 
 
 def _kind(tensor: torch.Tensor, seen: _Candidate) -> object:

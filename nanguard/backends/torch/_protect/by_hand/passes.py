@@ -62,7 +62,7 @@ class Passes:
         self._held: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
         self._number = self._checks = 0
         self._restored = False  # The coming pass is of weights that were non-finite until now.
-        self._optimizers = optimizer.adoptions()
+        self._optimizers = 0, 0
         self._alone, self._beside = _Pace(16, 64), _Pace(3, 1024)
 
     def before_backward(self) -> list[list[int]]:
@@ -114,8 +114,13 @@ class Passes:
         return tuple(found[id(each)] for each in inputs) if reached else result
 
     def _before(self) -> None:
-        if self._optimizers != (adoptions := optimizer.adoptions()):
-            self._optimizers = adoptions
+        # An optimizer takes its weights over when it is made, or else at its first update.
+        optimizers = (
+            optimizer.adoptions(),
+            sum(not each.tracker.step for each in optimizer.everyone()) if self._trained else 0,
+        )
+        if self._optimizers != optimizers:
+            self._optimizers = optimizers
             self._keep(lambda tensors: len(candidates.unowned(tensors)) == len(tensors))
         self._keep(bool)
         if not self._checks or capturing():
@@ -138,9 +143,10 @@ class Passes:
             tensors = candidates.unowned(each for each in leaves if id(each) not in known)
             if not tensors:
                 return None
-            self._candidates.add(tensors, self._number, fed)
+            gradients = list(map(gradient_of, tensors))
+            self._candidates.add(tensors, gradients, self._number, fed)
             self._checks = 2
-            if fed or scaled or _are_finite(list(map(gradient_of, tensors))):
+            if fed or scaled or _are_finite(gradients):
                 return None
             only_weights = all(isinstance(each, torch.nn.Parameter) for each in tensors)
             if only_weights and candidates.has_unknown_optimizer():
