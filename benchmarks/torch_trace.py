@@ -71,6 +71,5 @@ def recurrent(length: int) -> Row:
     logging.getLogger("nanguard").disabled = True
     contenders = {"plain": lambda: step(x, None), "explained": lambda: step(bad, Guard())}
     seconds = medians(contenders, seconds=1, min_rounds=3, warmup=1)
-    logging.getLogger("nanguard").disabled = False
     work = f"a bad step of a GRU of {length:,} time steps, with its explanation"
     return Row(work, "plain", seconds["explained"], seconds["plain"], target=20)

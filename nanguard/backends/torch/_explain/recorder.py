@@ -60,7 +60,7 @@ class TorchRecorder(Recorder):
         self._interceptor.attach()
 
     def value_of(self, array: Any) -> Value | None:
-        is_tensor = isinstance(array, torch.Tensor)
+        is_tensor = isinstance(array, torch.Tensor) and not internals.is_building_graph()
         return self._tape.as_target(internals.underlying(array)) if is_tensor else None
 
     @contextlib.contextmanager

@@ -135,8 +135,9 @@ def compiled_result(frame: FrameType) -> Any:
 
 def excuse_uncompiled(frame: FrameType) -> None:
     """With `fullgraph`, newer releases raise an error if a call has compiled nothing."""
-    if frame.f_locals.get("fullgraph_count_enabled"):
-        frame.f_globals["set_fullgraph_compiled_frame_count"](1)
+    count = frame.f_globals.get("set_fullgraph_compiled_frame_count")
+    if count is not None and count(-1) >= 0:  # It takes a new number only while it is off.
+        count(1)
 
 
 def is_copy(result: Any, args: Any) -> bool:
