@@ -254,6 +254,13 @@ def test_nanguard_run_attaches_it_and_defers_to_the_scripts_guard(run_script, tm
     ] * 2
 
 
+def test_an_added_callback_is_slow_to_stop(installed, tmp_path):
+    trainer = train(tmp_path, samples(steps=10, bad=range(1, 8)))
+
+    assert [each.action for each in installed] == ["skip"] * 7
+    assert trainer.state.global_step == 10
+
+
 def test_every_probe_fires():
     assert [each.target for each in PATCHES if not each.fires()] == []
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import re
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -357,3 +358,20 @@ def test_threads_build_and_train_at_once(installed):
     finally:
         sys.setswitchinterval(interval)
     assert len(installed) == 1
+
+
+def test_a_release_newer_than_any_tested_is_probed_and_guarded():
+    source = """if True:
+        import torch
+        torch.__version__, state = "2.99.0", torch.get_rng_state()
+        import nanguard
+        nanguard.install()
+        assert torch.equal(state, torch.get_rng_state())
+        weight = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        weight.sqrt().backward()
+        optimizer.step()
+        assert weight == 0
+    """
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert done.returncode == 0 and "singularity" in done.stderr, done.stderr

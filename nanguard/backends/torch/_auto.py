@@ -37,11 +37,11 @@ _lock = threading.RLock()  # The trials of a sweep may make their optimizers at 
 
 def install(settings: RunSettings) -> None:
     probe_untested_release()
+    supervisor = automatic_supervisor(TorchSupervisor)
+    explain.record(supervisor, supervisor)  # First, or its probes' optimizers would be guarded.
     for moment in (PROTECT, *SCALER_METHODS.values(), INSTALL):
         moment.apply(settings)
     ByHand.passes = _passes
-    supervisor = automatic_supervisor(TorchSupervisor)
-    explain.record(supervisor, supervisor)
     # In a notebook, models and optimizers may be there already.
     if any(map(_is_unguarded, _instances(torch.optim.Optimizer))):
         gc.collect()  # so that none is guarded that the script has discarded

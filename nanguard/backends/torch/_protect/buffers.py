@@ -60,6 +60,10 @@ class Buffers:
         """Optimizers that train one model share its copy, or one would undo the other's steps."""
         return _by_model.get(id(model)) or _by_model.setdefault(id(model), Buffers(model))
 
+    @staticmethod
+    def if_kept(model: nn.Module) -> Buffers | None:
+        return _by_model.get(id(model))
+
     def index(self) -> bool:
         """Finds the modules that have buffers. False if there are none."""
         modules = self._model.named_modules()

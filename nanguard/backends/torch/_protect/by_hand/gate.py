@@ -15,7 +15,7 @@ from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._arrays.deferred import collect, scan_later
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.backward import scalar
-from nanguard.backends.torch._protect.buffers import keep_others, restore_others
+from nanguard.backends.torch._protect.buffers import Buffers, keep_others, restore_others
 from nanguard.backends.torch._protect.models import models_around
 from nanguard.backends.torch._protect.parameters import Parameters, plain_name
 from nanguard.backends.torch._protect.saving import save_weights
@@ -57,10 +57,15 @@ class HandTrained:
         self._tensors = list(map(weakref.ref, tensors))
         known = {id(each.value): each.name for each in reversed(visible_variables())}
         ours = set(map(id, tensors))
+        # Where an optimizer that is not used already has the buffers' copy.
+        self.buffers: weakref.WeakSet[Buffers] = weakref.WeakSet()
         for model in models_around(tensors):
             named = {id(each): plain_name(name) for name, each in model.named_parameters()}
             known.update(named)
-            for module in () if ours.isdisjoint(named) else model.modules():
+            if ours.isdisjoint(named):
+                continue
+            self.buffers.update(filter(None, [Buffers.if_kept(model)]))
+            for module in model.modules():
                 statistics.follow(module)
         self.names = [known.get(id(each), f"tensor {at}") for at, each in enumerate(tensors)]
         self.explainer.start()
@@ -137,6 +142,10 @@ class PassGate(Gate):
             trained.surroundings.after_skip(pending.measurements.loss)
             if pending.action == "sanitize" and tracker.progress is not None:
                 tracker.progress.good_step()  # The rest of the gradient trains the model.
+        for buffers in trained.buffers:
+            if pending is not None and pending.action != "warn":
+                buffers.restore_if_spoiled()
+            buffers.keep()
         keep_others()
         return pending
 
