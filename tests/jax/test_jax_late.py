@@ -120,3 +120,12 @@ def test_a_failed_check_and_a_bad_evaluation_are_explained(installed):
         eval_step(weights(), x)
     found = [(each.action, each.diagnosis.cause, each.diagnosis.rows) for each in installed]
     assert found == [("warn", "bad-input", [2]), ("warn", "bad-input", [7])]
+
+
+def test_momentum_that_is_spoiled_between_steps_does_not_reach_the_weights():
+    guard = Guard(Policy(replay=False))
+    tx = guard.protect(optax.sgd(0.1, momentum=0.9))
+    step = jax.jit(make_step(tx))
+    params, opt_state = train(step, (weights(), tx.init(weights())), CLEAN)
+    assert_same(step(params, jax.tree.map(lambda m: m * jnp.nan, opt_state), batch(0))[0], params)
+    assert summary(guard) == [(3, "skip")]

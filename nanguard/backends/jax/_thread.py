@@ -55,7 +55,7 @@ class _Thread(threading.local):
     transform_depth = 0  # how many optax transformations are running inside one another
     met_user_guard = False  # whether one of those inside the outermost is the script's own
     in_own_call = False  # what is compiled now is nanguard's own, and is left as it is
-    updates_made = 0
+    updates_made = 0  # by optimizers
     in_callback = False  # without hooks: a compiled step has called the host
     loss_scale: Any = None  # without hooks: that of the coming update
     held_stops: list[NonFiniteError] | None = None  # for a trainer that raises them itself

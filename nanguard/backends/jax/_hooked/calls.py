@@ -92,6 +92,7 @@ class Call(Unread):
         self._updates = [UpdateCall(each, program) for each in program.updated]
         self._watched = WatchedCall.running()
         self._late, self._inexact = False, False
+        self._copies: dict[int, np.ndarray] = {}  # by the id of the original
         self.spoiled: dict[int, str] = {}  # arguments that a skipped step has returned, by place
         thread.last_updates = self._updates
         if self._watched is not None:
@@ -109,7 +110,8 @@ class Call(Unread):
         for at in program.data:
             if type(args[at]) is np.ndarray:
                 if args[at].nbytes <= _MOST_COPIED_BYTES:
-                    args[at] = args[at].copy()
+                    self._copies[id(args[at])] = copy = args[at].copy()
+                    args[at] = copy
                 else:
                     self._inexact = True
         super().postpone()
@@ -199,7 +201,10 @@ class Call(Unread):
 
     def _batch(self, args: list[Any]) -> Batch:
         if self._watched is not None:
-            return surviving_arguments(self._watched)
+            given = surviving_arguments(self._watched)
+            return (
+                jax.tree.map(lambda a: self._copies.get(id(a), a), given) if self._copies else given
+            )
         places = self.program.data if self.program.carries_weights else ()
         return tuple(args[at] for at in places), {}
 

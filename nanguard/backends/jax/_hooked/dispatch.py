@@ -129,7 +129,7 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
         return _after_gradients(program, args, results, record)
 
     thread.gradient_calls.clear()
-    thread.updates_made += 1
+    thread.updates_made += not program.only_zeroes
     call = calls.Call(program, head, args, earlier, results, record)
     call.spoiled = spoiled
     if fed_back or _must_wait(program, earlier):

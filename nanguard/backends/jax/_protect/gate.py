@@ -250,7 +250,8 @@ def _origin(gate: UpdatePlan, values: Values, context: GateContext, limit: float
         return jnp.int32(0)
 
     def any_spoiled(pairs: Any) -> Any:
-        return jnp.any(jnp.array([measure.spoiled(*values.of(each)).any() for each in pairs]))
+        # JAX 0.11.2 crashes on an empty constant in a `shard_map`.
+        return jnp.array([False, *(measure.spoiled(*values.of(p)).any() for p in pairs)]).any()
 
     signs = jnp.stack(
         [

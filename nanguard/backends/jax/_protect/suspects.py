@@ -1,8 +1,7 @@
 """Looks at what an update would write, at a cost that does not grow with the number of tensors.
 
 An optimizer does the same to every tensor. So the tensors are grouped by the expression that makes
-them, and each expression is compiled once: on three numbers in a healthy step, and on the group's
-tensors laid end to end in a suspect one.
+them, and each expression is compiled once, for its tensors laid end to end.
 """
 
 from __future__ import annotations
@@ -28,6 +27,8 @@ from nanguard.core.measurements import Role
 
 # Tensors are joined up to this many elements, which bounds the memory for their copies.
 _MOST_JOINED = 1 << 21
+# Below this many elements, checking a whole update costs next to nothing.
+_LARGE = 1 << 14
 
 
 class Suspect(NamedTuple):
@@ -99,6 +100,7 @@ class Groups:
         ]
         self._gate, self._deferred = gate, set(gate.deferred)
         self._stored = {*gate.given.old_state, *gate.given.params}
+        self._join: dict[tuple[Slot, ...], Any] = {}
         self._numbers: dict[Hashable, int] = {}
         self._scalar = functools.cache(self._scalar_number)
         self._groups: dict[Hashable, list[_Member]] = {}
@@ -111,22 +113,27 @@ class Groups:
     def doubt(self, values: Values, norm: Any) -> Any:
         """Whether anything but the loss and the gradients calls for a closer look.
 
-        A deferred update works element by element, and is at its worst for gradients of 0 and of
+        Small tensors are checked in full. Reading a large deferred update would cost as much as
+        making it, but it works element by element, and is at its worst for gradients of 0 and of
         the whole norm, with empty state. Those show a bad rate, a zero epsilon and an overflow.
         """
-        flags = [jnp.array(False)]
+        faults = [np.zeros(1, bool)]
         for members in self._groups.values():
-            first = members[0]
-            if first.nodes:
-                tried = self._evaluate(first, values, self._extremes(members, values, norm), 3)
-                flags.append(measure.spoiled(tried[first.suspect.new]).any())
-            elif first.suspect.role not in (Role.WEIGHT, Role.GRADIENT):
-                flags += [at_fault(each.suspect, values)[1].any() for each in members]
-        return jnp.stack(flags).any()
+            if members[0].suspect.role in (Role.WEIGHT, Role.GRADIENT):
+                continue
+            small = [each for each in members if each.size < _LARGE and each.can_join]
+            faults += [self._joined(run, values, self._join)[1] for run in _runs(small)]
+            rest = [each for each in members if not (each.size < _LARGE and each.can_join)]
+            if rest and rest[0].nodes:
+                tried = self._evaluate(rest[0], values, self._extremes(rest, values, norm), 3)
+                faults.append(measure.spoiled(tried[rest[0].suspect.new]))
+            else:
+                faults += [at_fault(each.suspect, values)[1].any()[None] for each in rest]
+        return jnp.concatenate(faults).any()
 
     def count(self, values: Values) -> Any:
         """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
-        join = functools.cache(lambda slots: _end_to_end(values.of(slots)))
+        join = dict(self._join)  # What a branch makes must not be seen outside it.
         places, rows = [], []
         small: list[tuple[Any, list[_Member]]] = []  # the kinds of runs, to be counted together
 
@@ -144,14 +151,22 @@ class Groups:
                 rows.append(measure.count(measure.kinds(*at_fault(first.suspect, whole)))[None])
                 places.append(first.place)
                 continue
-            columns = map(join, zip(*(each.arrays for each in run), strict=True))
-            joined = self._evaluate(first, values, list(columns), sum(each.size for each in run))
-            small.append((measure.kinds(*at_fault(first.suspect, joined)), run))
+            small.append((measure.kinds(*self._joined(run, values, join)), run))
             if sum(each.size for each, _ in small) > 4 * _MOST_JOINED:
                 count_small()
         if small:
             count_small()
         return jnp.concatenate(rows)[np.argsort(places)]
+
+    def _joined(self, run: list[_Member], values: Values, known: dict[Any, Any]) -> tuple[Any, Any]:
+        """`at_fault` for a run's tensors, end to end. `known` has the arrays joined so far."""
+        columns = list(zip(*(each.arrays for each in run), strict=True))
+        for column in columns:
+            if column not in known:
+                known[column] = _end_to_end(values.of(column))
+        size = sum(each.size for each in run)
+        joined = self._evaluate(run[0], values, [known[each] for each in columns], size)
+        return at_fault(run[0].suspect, joined)
 
     def _extremes(self, members: list[_Member], values: Values, norm: Any) -> list[Any]:
         found = []

@@ -62,7 +62,7 @@ def judge(tag: UpdateTag, given: Operands, others: Any, loss: Any, scale: Any) -
     now = sum(map(measure.sum_of_squares, given.gradients)) if tamed else squares.sum()
     sound = jnp.sqrt(now) <= measure.limit_for(gradients)
     finite = jnp.isfinite(loss)
-    safe = ~jnp.any(jnp.array([bad.any() for *_, bad in others]))
+    safe = ~jnp.any(jnp.array([False, *(bad.any() for *_, bad in others)]))
 
     tensors = [(each, measure.spoiled(each)) for each in (loss, *gradients)]
     tensors += [each[2:] for each in others]
