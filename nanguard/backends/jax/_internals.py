@@ -14,6 +14,7 @@ from jax._src import core
 from jax._src.array import ArrayImpl
 from jax._src.core import Trace, eval_context, get_opaque_trace_state, set_current_trace
 from jax._src.lib import xla_client
+from jax.extend import source_info_util
 from jax.extend.core import jaxpr_as_fun
 
 from nanguard.backends.jax import _versions
@@ -23,7 +24,7 @@ with eval_context():
 _WITHOUT_EXECUTABLE = _versions.without_executable()
 
 Runner = Callable[..., Any]  # gives a call's flat results, or None to leave it to JAX
-# Takes the parameters of a `jit` equation, its flat arguments, and then the call, where that is known.
+# Takes the parameters of a `jit` equation, its flat arguments, and the call, if that is known.
 RunnerFor = Callable[..., Runner | None]
 
 PROBE_NAME = "nanguard_probe"
@@ -173,6 +174,11 @@ def on_pmap(
             runner, functools.partial(compile_, *given, **options)
         )
     return computation
+
+
+def equation_here(primitive: Any, params: dict[str, Any]) -> Any:
+    """An equation without variables, for a primitive that the running line binds."""
+    return core.new_jaxpr_eqn([], [], primitive, params, set(), source_info_util.current())
 
 
 def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:

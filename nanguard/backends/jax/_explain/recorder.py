@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
 
 from nanguard.backends.jax import _internals
 from nanguard.backends.jax._compile.graph import Node
@@ -72,7 +71,7 @@ class JaxRecorder(Recorder):
     def _run(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
         if not self.recording:
             return primitive.bind(*args, **params)
-        eqn = core.new_jaxpr_eqn([], [], primitive, params, set(), source_info_util.current())
+        eqn = _internals.equation_here(primitive, params)
         operands = [self._recall(each) for each in args]
         results = shards.alone(self.interpreter.step(Node(eqn, [], ()), operands, Place()))
         arrays = []

@@ -222,7 +222,7 @@ class Call(Unread):
         return RunState([given.get(slot) for _, slot in named], places)
 
     def _put_back_what_was_fed_back(self) -> None:
-        """A result that the last call returned and this one took is state, whatever its jaxpr says."""
+        """What the last call returned and this one took is state, whatever its jaxpr says."""
         for old in () if self._late else self._args:
             at = place_among_last_results(old)
             if at is None or at not in self.program.unpaired or is_deleted(old):

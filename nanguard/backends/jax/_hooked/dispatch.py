@@ -186,7 +186,7 @@ def _say_if_spoiled(program: Program, args: list[Any], fed_back: list[int]) -> d
         skipped[0].supervisor.say_once(
             ("carried", name),
             f"{name} comes from a skipped step and holds NaN, which a skip does not hold back. "
-            f"The steps that it reaches will be bad too; pass on jnp.nan_to_num({name}), or reset it",
+            f"Later steps will be bad too; pass on jnp.nan_to_num({name}), or reset it",
         )
     return spoiled
 
