@@ -20,6 +20,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain.stack import Caller, Stack, read_caller, variable_behind
 from nanguard.backends.tensorflow._internals import recording as internals
 from nanguard.backends.tensorflow._internals.recording import id_of, is_pure, rank_of, size_of
+from nanguard.backends.tensorflow._thread import local
 from nanguard.reporting.failures import WarnOnError
 
 # A stretch ends, between two passes, at so many operations or elements of data.
@@ -260,6 +261,15 @@ def ids_in(structure: Any) -> list[int]:
     return [each for each in found if each is not None]
 
 
+class _Owner:
+    pass
+
+
+def _clear(reference: Callable[[], FlightLog | None]) -> None:
+    if (log := reference()) is not None:
+        log.clear()
+
+
 def current() -> FlightLog | None:
     for each in internals.thread_state().op_callbacks:
         if type(each) is FlightLog:
@@ -269,7 +279,12 @@ def current() -> FlightLog | None:
 
 def start(wanted: Callable[[], bool]) -> FlightLog:
     """`wanted` is asked now and then whether any guard still needs the log."""
-    log = current() or FlightLog(wanted)
+    log = current()
+    if log is None:
+        log = FlightLog(wanted)
+        # TensorFlow keeps the callbacks of a thread that has ended. Python frees its `local`.
+        owner = vars(local)["flight_owner"] = _Owner()
+        weakref.finalize(owner, _clear, weakref.ref(log)).atexit = False
     internals.add_op_callback(log)  # again, since another thread may have undone a part of this
     return log
 
