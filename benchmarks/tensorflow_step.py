@@ -1,4 +1,4 @@
-"""A step of Keras's `fit`: eight 512 x 512 layers, batch 256, AdamW."""
+"""A step of Keras's `fit`, and an eager one: eight 512 x 512 layers, batch 256, AdamW."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import tensorflow as tf
 import nanguard
 from benchmarks.timing import Row, medians
 from nanguard.backends.tensorflow import Guard
+from nanguard.backends.tensorflow._explain import tracing
+from nanguard.guard.base import supervisor_of
 
 LAYERS, WIDTH, BATCH = 8, 512, 256
 
@@ -30,7 +32,34 @@ def fit_step(guard: Guard | None = None, *, xla: bool = False) -> Callable[[], o
     return lambda: float(train(batches)["loss"])
 
 
+def recorder_rows(width: int = WIDTH, batch: int = BATCH, seconds: float = 10.0) -> Iterator[Row]:
+    """What the flight recorder adds. It belongs to the thread, so each contender switches it."""
+    layers = [keras.layers.Dense(width, "tanh") for _ in range(LAYERS)]
+    model, guard = keras.Sequential([keras.Input((width,)), *layers]), Guard()
+    optimizer, x = guard.protect(keras.optimizers.AdamW(1e-4)), tf.random.normal((batch, width))
+
+    def train() -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - x))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    def evaluate() -> None:
+        for _ in range(10):
+            float(tf.reduce_mean(tf.square(model(x) - x)))
+
+    def switched(work: Callable[[], None], switch: Callable[..., None]) -> Callable[[], None]:
+        return lambda: switch(supervisor_of(guard)) or work()
+
+    for name, work in (("step", train), ("evaluation", evaluate)):
+        ways = {"on": switched(work, tracing.enlist), "off": switched(work, tracing.dismiss)}
+        found = medians(ways, seconds=seconds)
+        work_name = f"eager TensorFlow {name} with the flight recorder"
+        yield Row(work_name, "replay=False", found["on"], found["off"], 1.10)
+    tracing.dismiss(supervisor_of(guard))
+
+
 def run() -> Iterator[Row]:
+    yield from recorder_rows()
     steps = {"plain": fit_step(), "plain XLA": fit_step(xla=True)}
     steps.update({"guarded": fit_step(Guard()), "guarded XLA": fit_step(Guard(), xla=True)})
     nanguard.install()  # it leaves the steps that are traced above as they are

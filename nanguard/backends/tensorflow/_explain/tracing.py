@@ -202,9 +202,11 @@ class EagerUpdate:
             return self._given.rate()
 
     def _run(self, gradients: Any) -> Any:
-        if self._log is not None:
-            self._log.note_update(self._target.places)
-        return self._given.run(gradients)
+        if self._log is None:
+            return self._given.run(gradients)
+        self._log.note_update(self._target.places)
+        with self._log.stepping_aside():
+            return self._given.run(gradients)
 
 
 class _Unlogged(Replayable):

@@ -132,6 +132,18 @@ class FlightLog:
             self.clear()
 
     @contextlib.contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """Cheaper than a pause, in which TensorFlow still prepares each call of the callback."""
+        callbacks = internals.thread_state().op_callbacks
+        was_on = self in callbacks
+        callbacks[:] = [each for each in callbacks if each is not self]
+        try:
+            yield
+        finally:
+            if was_on:  # A tape in the meantime may have started another log.
+                callbacks[:] = [*(each for each in callbacks if type(each) is not FlightLog), self]
+
+    @contextlib.contextmanager
     def following_optimizer(self) -> Iterator[None]:
         """Logs even in a pause, and reads the whole stack, which tells the phase."""
         pauses, self.pauses = self.pauses, 0
