@@ -7,6 +7,8 @@ from nanguard.backends.tensorflow import Guard, clip_by_global_norm
 
 v1 = tf.compat.v1
 KERAS_3 = hasattr(keras, "ops")
+# Keras 2 sums gradients through a custom gradient, which keeps the graph, and its guard, for ever.
+UNSUMMED = {} if KERAS_3 else {"skip_gradients_aggregation": True}
 START = np.full((FEATURES, 1), 0.1, np.float32)
 
 
@@ -34,6 +36,7 @@ class Linear(keras.layers.Layer):
 class EagerRun(Run):
     Guard = Guard
     framework = "tensorflow"
+    leaks = tf.__version__.startswith("2.15.")  # some objects for each operation, with no guard
 
     def __init__(self, guard=None, *, optimizer="adam", lr=0.05, watch=True):
         self.model = model = Linear()
@@ -48,7 +51,9 @@ class EagerRun(Run):
             if guard is not None and not watch:
                 guard.observe(loss)
             gradients = tape.gradient(loss, model.trainable_variables)
-            self.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+            self.optimizer.apply_gradients(
+                zip(gradients, model.trainable_variables, strict=True), **UNSUMMED
+            )
             return loss
 
         step = self.compile(train_step)

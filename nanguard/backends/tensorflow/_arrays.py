@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from nanguard.kernels.figures import Figures, unpack
 from nanguard.kernels.selftest import ScanPath
 
 _ARRAY_TYPES = (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)
+_SMALLEST = {tf.float32: 2.0**-40, tf.float64: 2.0**-450}  # Below these, squares may vanish.
 
 # `tf.experimental.numpy` has these names too, but changes dtypes by a global switch.
 _OPERATIONS = SimpleNamespace(
@@ -72,7 +74,14 @@ def scan_by_operations(tensors: Sequence[tf.Tensor]) -> list[Figures]:
         tf.stack([tf.math.real(each), tf.math.imag(each)]) if each.dtype.is_complex else each
         for each in tensors
     ]
-    return array_ops.scan(real, _reduce_piece, lambda rows: tf.stack(rows).numpy())
+    found = array_ops.scan(real, _reduce_quickly, _download_quick_rows)
+    # Counting, or scaling against overflow, takes many more operations. Few tensors need it.
+    doubtful = [at for at, each in enumerate(found) if each[0]]
+    again = [real[at] for at in doubtful]
+    exact = array_ops.scan(again, _reduce_piece, lambda rows: tf.stack(rows).numpy())
+    for at, figures in zip(doubtful, exact, strict=True):
+        found[at] = figures
+    return found
 
 
 def measure(array: Any) -> Stats:
@@ -134,6 +143,35 @@ def _stored_values(name: str, array: Any) -> tf.Tensor:
             "has no values yet. Use nanguard.backends.tensorflow.check_numerics there"
         )
     return array
+
+
+def _reduce_quickly(piece: tf.Tensor) -> list[tf.Tensor]:
+    """Half the sum of squares, the largest element and the smallest."""
+    with tf.device(piece.device):
+        values = tf.cast(piece, tf.float32) if piece.dtype.size < 4 else piece
+        axes = _axes(values.shape.rank)
+        return [tf.nn.l2_loss(values), tf.reduce_max(values, axes), tf.reduce_min(values, axes)]
+
+
+@functools.cache
+def _axes(rank: int) -> tf.Tensor:
+    with tf.device("CPU:0"):  # where reductions read them
+        return tf.range(rank)
+
+
+def _download_quick_rows(rows: Sequence[Sequence[tf.Tensor]]) -> list[list[float]]:
+    """Rows as `array_ops.reduce_piece` gives them, with a count of one NaN where unsure."""
+    downloaded = {}
+    for dtype in {row[0].dtype for row in rows}:
+        scalars = [each for row in rows if row[0].dtype == dtype for each in row]
+        downloaded[dtype] = iter(tf.stack(scalars).numpy().reshape(-1, 3).tolist())
+    found = []
+    for row in rows:
+        half, largest, smallest = next(downloaded[row[0].dtype])
+        absmax = max(abs(largest), abs(smallest))
+        sure = math.isfinite(2.0 * half) and not 0.0 < absmax < _SMALLEST[row[0].dtype]
+        found.append([0, 0, 0, absmax, 2.0 * half, 1] if sure else [1, 0, 0, 0, 0, 1])
+    return found
 
 
 def _reduce_piece(piece: tf.Tensor) -> tf.Tensor:

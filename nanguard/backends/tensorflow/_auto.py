@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 from nanguard.backends.tensorflow._moments import (
     CALLS,
@@ -15,13 +15,12 @@ from nanguard.backends.tensorflow._moments import (
 )
 from nanguard.backends.tensorflow._optimizers import dispatch
 from nanguard.backends.tensorflow._supervisor import TensorFlowSupervisor
-from nanguard.guard import run
 from nanguard.guard.automatic import automatic_supervisor
 from nanguard.guard.run import RunSettings
 
 
 def install(settings: RunSettings) -> None:
-    dispatch.adopt = _adopt
+    dispatch.automatic = functools.partial(automatic_supervisor, TensorFlowSupervisor)
     # A script may take its gradients before it makes its optimizer, so these cannot wait for one.
     with RELEASES.supported():
         for moment in (PROTECT, CALLS, V1_OPTIMIZER, INSTALL):
@@ -33,8 +32,3 @@ def install_for_keras(settings: RunSettings) -> None:
     """The Keras integration calls this, once Keras is imported and runs on TensorFlow."""
     KERAS_OPTIMIZER.apply(settings)
     INSTALL_KERAS.apply(settings)
-
-
-def _adopt(optimizer: Any) -> None:
-    if run.current() is not None:
-        automatic_supervisor(TensorFlowSupervisor).protect(optimizer)

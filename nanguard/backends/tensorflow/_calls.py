@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,10 +20,18 @@ from nanguard.backends.tensorflow._explain.batches import (
 from nanguard.backends.tensorflow._explain.replay import as_traced, running_replay
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, facts_of, note
 from nanguard.backends.tensorflow._listeners import announce
+from nanguard.backends.tensorflow._optimizers import by_hand
 from nanguard.backends.tensorflow._optimizers.dispatch import protected
+from nanguard.backends.tensorflow._optimizers.own_writes import (
+    before_writes,
+    forget_dropped_batch,
+    mend,
+)
 from nanguard.backends.tensorflow._step.passes import Backward, Pass, passes_of
+from nanguard.backends.tensorflow._step.reductions import values_of
 from nanguard.backends.tensorflow._step_call import TrainingCall, after_graph
 from nanguard.backends.tensorflow._thread import current_pass, local
+from nanguard.backends.tensorflow._v1 import ancestry
 from nanguard.guard.replay.sandbox import ReplayEnd
 from nanguard.guard.step import thread
 from nanguard.patching.patches import shadowed
@@ -52,8 +60,11 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
         return original(function, *args, **kwargs)
     run = functools.partial(original, function, *args, **kwargs)
     unfinished = passes_of(function.graph).get(0)
-    if protected and unfinished is not None and unfinished.backwards:
+    if unfinished is not None and unfinished.backwards and (protected or by_hand.enabled()):
         run = functools.partial(_carry_over, unfinished, function.graph, run)
+    found = current_pass()
+    if facts.written and not facts.differentiates and (found.backwards or found.mending):
+        run = _as_own_writes(found, facts, run)
     if not tf.executing_eagerly():
         return _call_in_graph(facts, run)
     step = TrainingCall.running()
@@ -74,22 +85,72 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     return result
 
 
+def _as_own_writes(found: Pass, facts: GraphFacts, run: Callable[[], Any]) -> Callable[[], Any]:
+    """For a function that is called after gradients were taken, and may apply them by hand."""
+    if found.updating or facts.targets:
+        return run
+    kept = before_writes(found, [each.variable for each in facts.written.values()])
+
+    def run_and_mend() -> Any:
+        result = run()
+        mend(found, kept)
+        return result
+
+    return run_and_mend
+
+
 def _carry_over(inner: Pass, graph: tf.Graph, run: Callable[[], Any]) -> Any:
     """Runs a function that takes gradients and leaves the update to its caller."""
     found = current_pass()
     if not found.tapes:
+        if found is local.eager_pass:
+            forget_dropped_batch(found)
         found.open(inner.origin)
         found.source = TrainingCall.running()
     for buffer in inner.buffers.values():
         found.note_write(buffer.written)
     result = run()
-    values = filter(tf.is_tensor, tf.nest.flatten(result, expand_composites=True))
+    flat = tf.nest.flatten(result, expand_composites=True)
+    places = [at for at, each in enumerate(flat) if tf.is_tensor(each)]
+    values = [flat[at] for at in places]
     outputs = zip(graph.outputs, values, strict=False)  # each output is an Identity
     returned = {id(each.op.inputs[0]): value for each, value in outputs if each.op.inputs}
+    changed = False
     for each in inner.backwards:
         losses = [returned[id(loss)] for loss in each.losses if id(loss) in returned]
-        found.backwards.append(Backward(losses, each.keys, {}, lambda: None, inner.origin))
-    return result
+        backward = Backward(losses, each.keys, {}, lambda: None, inner.origin, each.sources)
+        found.backwards.append(backward)
+        found.judged -= each.keys
+        if each.sources and by_hand.enabled():
+            for earlier in found.backwards if tf.executing_eagerly() else ():
+                earlier.exposed = {} if earlier.keys & each.keys else earlier.exposed
+            among = _gradients_among(each, graph.outputs[: len(values)])
+            backward.exposed = {k: values[at] for k, at in among.items()}
+            backward.site = each.site, id(graph)
+            new = by_hand.after_backward(found, backward)
+            backward.exposed.update(new)
+            for k, gradient in new.items():
+                flat[places[among[k]]], changed = gradient, True
+    return tf.nest.pack_sequence_as(result, flat, expand_composites=True) if changed else result
+
+
+def _gradients_among(backward: Backward, outputs: Sequence[tf.Tensor]) -> dict[int, int]:
+    """For each variable, the result that is its gradient, perhaps clipped or scaled since."""
+    if backward.outputs is None:
+        backward.outputs = {}
+        direct = {id(each.op.inputs[0]): at for at, each in enumerate(outputs) if each.op.inputs}
+        for k, gradient in backward.exposed.items():
+            values = values_of(gradient)
+            if id(values) in direct:
+                backward.outputs[k] = direct[id(values)]
+                continue
+            later, taken = ancestry.descendants(values), set(backward.outputs.values())
+            for at, each in enumerate(outputs):
+                alike = each.dtype == values.dtype and each.shape.is_compatible_with(values.shape)
+                if alike and at not in taken and each.op in later:
+                    backward.outputs[k] = at
+                    break
+    return backward.outputs
 
 
 def _call_in_graph(callee: GraphFacts, run: Callable[[], Any]) -> Any:

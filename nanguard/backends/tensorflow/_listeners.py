@@ -1,4 +1,4 @@
-"""The hooks by which a guard sees losses, gradients and buffers. They change no result."""
+"""The hooks by which a guard sees losses, gradients, buffers and the script's writes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,13 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
-from nanguard.backends.tensorflow._step.variables import components
+from nanguard.backends.tensorflow._optimizers import by_hand
+from nanguard.backends.tensorflow._optimizers.own_writes import (
+    before_writes,
+    forget_dropped_batch,
+    mend,
+)
+from nanguard.backends.tensorflow._step.variables import components, key
 from nanguard.backends.tensorflow._step.writes import Kind, Written, describe
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import current_pass, local
@@ -26,15 +32,21 @@ def on_tape_enter(original: Any, tape: tf.GradientTape) -> Any:
         found.tape = weakref.ref(tape)
         if found is local.eager_pass and not (running_replay() or TrainingCall.running()):
             found.raise_unanswered_check()
-        caller = sys._getframe(1)
-        while is_own_file(caller.f_code.co_filename) and caller.f_back is not None:
-            caller = caller.f_back
-        found.open((caller.f_code.co_filename, caller.f_lineno))
+        if found is local.eager_pass and running_replay() is None:
+            forget_dropped_batch(found)
+        found.open(_calling_line())
     if found is local.eager_pass:
         tracing.open_tape(tape, outermost=not found.tapes)
     entered = original(tape)
     found.tapes += 1
     return entered
+
+
+def _calling_line() -> tuple[str, int]:
+    caller = sys._getframe(1)
+    while is_own_file(caller.f_code.co_filename) and caller.f_back is not None:
+        caller = caller.f_back
+    return caller.f_code.co_filename, caller.f_lineno
 
 
 def on_tape_exit(original: Any, tape: tf.GradientTape, *exception: Any) -> Any:
@@ -50,29 +62,45 @@ def on_tape_gradient(
     gradient = functools.partial(original, tape, target, sources, *args, **kwargs)
     gradients = tracing.differentiate(gradient, target, sources)
     weighted = (args[0] if args else kwargs.get("output_gradients")) is not None
-    _note_backward(() if weighted else target, sources, gradients)
-    return gradients
+    return _note_backward(() if weighted else target, sources, gradients)
 
 
 def on_gradients(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
     gradients = original(ys, xs, *args, **kwargs)
     weighted = (args[0] if args else kwargs.get("grad_ys")) is not None
-    _note_backward(() if weighted else ys, xs, gradients)
-    return gradients
+    return _note_backward(() if weighted else ys, xs, gradients)
 
 
-def _note_backward(target: Any, sources: Any, gradients: Any) -> None:
+def _note_backward(target: Any, sources: Any, given: Any) -> Any:
+    """Returns the gradients that the script is to get."""
     losses = [each for each in tf.nest.flatten(target) if isinstance(each, tf.Tensor)]
-    sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(gradients)
-    if len(sources) == len(gradients):  # but for composite sources, which no optimizer takes
-        current_pass().note_backward(losses, sources, gradients)
+    sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(given)
     if not tf.executing_eagerly():
         note(GraphFacts(differentiates=True))
+    if len(sources) != len(gradients):  # composite sources, which no optimizer takes
+        return given
+    found = current_pass()
+    backward = found.note_backward(losses, sources, gradients)
+    if backward is None or not by_hand.enabled():
+        return given
+    backward.expose(sources, _calling_line())
+    new = by_hand.after_backward(found, backward)
+    if not new:
+        return given
+    if not tf.executing_eagerly():
+        backward.replace(new)
+    pairs = zip(sources, gradients, strict=True)
+    return tf.nest.pack_sequence_as(given, [new.get(key(source), old) for source, old in pairs])
 
 
 def on_write(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    found = current_pass()
+    kept = () if found.updating else before_writes(found, [variable])
     _note_write(variable)
-    return original(variable, *args, **kwargs)
+    result = original(variable, *args, **kwargs)
+    if kept:
+        mend(found, kept)
+    return result
 
 
 def on_random_draw(original: Any, generator: tf.random.Generator, delta: Any) -> Any:

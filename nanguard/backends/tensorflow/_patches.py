@@ -29,6 +29,7 @@ from nanguard.backends.tensorflow._optimizers import (
     keras_optimizers,
     v1_optimizers,
 )
+from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._v1 import sessions
 from nanguard.backends.tensorflow._v1.graph import on_add_checks, on_control_flow_switch
 from nanguard.patching.patches import Hook, Moment, Patch, table
@@ -119,6 +120,12 @@ PATCHES = table(
         "A replay has to draw the same random numbers.",
         _probes.random_draw,
         {"tensorflow:random.Generator.skip": _listeners.on_random_draw},
+    ),
+    *_rows(
+        PROTECT,
+        "A rollback must not leave an average of the weights that it gave up.",
+        _probes.average,
+        {"tensorflow:train.ExponentialMovingAverage.apply": side_state.on_average},
     ),
     *_rows(
         PROTECT,

@@ -50,6 +50,10 @@ def random_draw() -> None:
     tf.random.Generator.from_seed(0).normal(())
 
 
+def average() -> None:
+    tf.train.ExponentialMovingAverage(0.5).apply([tf.Variable(0.0)])
+
+
 def function() -> None:
     tf.function(tf.identity, autograph=False)(tf.constant(1.0))
 

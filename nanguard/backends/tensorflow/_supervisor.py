@@ -26,12 +26,23 @@ from nanguard.backends.tensorflow._optimizers import (
     keras_optimizers,
     v1_optimizers,
 )
-from nanguard.backends.tensorflow._optimizers.dispatch import Protection, all_targets, protected
+from nanguard.backends.tensorflow._optimizers.dispatch import (
+    Protection,
+    all_targets,
+    protected,
+    protections,
+)
+from nanguard.backends.tensorflow._protect.side_state import dropped_buffers
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import local
 from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.supervisor import Report, Supervisor, report_all
 from nanguard.patching.tracebacks import hide_own_frames
+
+_DROPPED = (
+    "a forward pass that no update followed has left {} non-finite. Pass a bad batch's gradients "
+    "to the optimizer as well, and the guard restores such buffers as it skips the step"
+)
 
 
 class TensorFlowSupervisor(Supervisor):
@@ -86,13 +97,21 @@ class TensorFlowSupervisor(Supervisor):
     def poll(self) -> None:
         """The hooks have read the journals after each call, unless `tf.data` ran the update."""
         if tf.executing_eagerly() and not _inside_a_step():
-            own = [each for each in list(all_targets) if each.supervisor is self]
+            own = [each for each in all_targets() if each.supervisor is self]
             compiled = [each for each in own if each.journal and not each.journal.in_session]
             report_all([Report(self, pending) for each in compiled for pending in each.collect()])
 
+    def close(self) -> bool:
+        """The next forward pass restores what a dropped batch has spoiled, but none has come."""
+        if self.trackers and local.eager_pass.origin is not None:
+            with self.warn_on_error("the check of the buffers"):
+                for each in dropped_buffers(local.eager_pass)[:1]:
+                    self.say_once("dropped", _DROPPED.format(each.written.name))
+        return super().close()
+
     def dismiss(self) -> None:
         tracing.dismiss(self)
-        for optimizer, protection in list(protected.items()):
+        for optimizer, protection in protections():
             if protection.supervisor is self:
                 del protected[optimizer]
                 _retrace_fit(protection.model())

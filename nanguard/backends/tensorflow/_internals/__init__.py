@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ from nanguard.core.sites import Site, current_site, site_among
 from nanguard.patching.patches import Hook, around, shadowed
 
 Kept = TypeVar("Kept")
+
+_LARGE = 1 << 14  # elements
 
 # The classes that are patched, as `Patch` names them. `_patches.py` has the reasons.
 _PYTHON = "tensorflow.python"
@@ -63,8 +66,8 @@ def private_variable(value: Any, name: str, any_shape: bool = False) -> tf.Varia
         )
 
 
-def kept_on(graph: tf.Graph, name: str, make: Callable[[], Kept]) -> Kept:
-    """An attribute of ours on the graph. What holds its tensors would pin it in a weak mapping."""
+def kept_on(graph: Any, name: str, make: Callable[[], Kept]) -> Kept:
+    """An attribute of ours on a graph or a variable, which it would pin in a weak mapping."""
     if not hasattr(graph, name):
         setattr(graph, name, make())
     return getattr(graph, name)
@@ -116,6 +119,10 @@ def run_as_keras_2(session: Any, fetch: tf.Tensor) -> None:
     getattr(session, KERAS_CALLABLE)(config_pb2.CallableOptions(fetch=[fetch.name]))()
 
 
+def is_closed(session: Any) -> bool:
+    return bool(session._closed)
+
+
 def lone_replica() -> contextlib.AbstractContextManager[Any]:
     """Makes this thread the only replica, even inside the strategy's scope."""
     return distribute_lib.ReplicaContext(distribute_lib._get_default_strategy(), 0)
@@ -135,6 +142,31 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(tensor)[0]
 
 
+def row_sums(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Under XLA, large tensors of one shape summed over their last axis; otherwise, as they are.
+
+    For a plain sum XLA first writes out what is summed, and it sets memory aside for that in every
+    step, even in a branch that is not taken. It fuses a joint sum with its inputs.
+    """
+    shape = tensors[0].shape
+    if (shape.num_elements() or 0) < _LARGE or shape.rank < 2 or not in_xla():
+        return tensors
+    from tensorflow.compiler.tf2xla.python import xla
+
+    dtypes = tuple(each.dtype for each in tensors)
+    zeros = [tf.zeros((), each) for each in dtypes]
+    return xla.variadic_reduce(tensors, zeros, [shape.rank - 1], _joint_addition(dtypes))
+
+
+@functools.cache
+def _joint_addition(dtypes: tuple[tf.DType, ...]) -> Any:
+    def add(*terms: tf.Tensor) -> list[tf.Tensor]:
+        return [a + b for a, b in zip(terms[: len(dtypes)], terms[len(dtypes) :], strict=True)]
+
+    specs = [tf.TensorSpec((), each) for each in dtypes] * 2
+    return tf.function(add, autograph=False).get_concrete_function(*specs)
+
+
 def exporting() -> bool:
     """Whether a SavedModel is being written, which refuses variables that no object tracks."""
     return save_context.in_save_context()
@@ -151,7 +183,12 @@ def user_site() -> Site | None:
 def set_default(placeholder: tf.Tensor, value: Any) -> None:
     """Changes a `placeholder_with_default` in a function that is still being traced."""
     with placeholder.graph.as_default(), tf.control_dependencies(None):
-        placeholder.op._update_input(0, tf.constant(value))
+        set_input(placeholder.op, tf.constant(value))
+
+
+def set_input(op: tf.Operation, tensor: tf.Tensor) -> None:
+    """Changes the first input of an operation in a function that is still being traced."""
+    op._update_input(0, tensor)
 
 
 def unconverted(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:

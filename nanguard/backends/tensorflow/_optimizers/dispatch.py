@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, note
-from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default
+from nanguard.backends.tensorflow._internals import in_loop, in_xla, set_default, set_input
 from nanguard.backends.tensorflow._moments import probe_untested_release
 from nanguard.backends.tensorflow._protect import graph_gate
 from nanguard.backends.tensorflow._protect.gate import EagerGate
@@ -30,8 +30,10 @@ from nanguard.backends.tensorflow._step_call import (
 )
 from nanguard.backends.tensorflow._thread import current_pass
 from nanguard.core.measurements import Role
+from nanguard.guard import run
 from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
+from nanguard.patching.patches import shadowed
 
 
 @dataclass
@@ -65,8 +67,9 @@ class Protection:
         everything = getattr(model, "weights", None) or getattr(model, "variables", ())
         rest = [each for each in everything if key(each) not in own and not each.trainable]
         target = ProtectedVariables(self.supervisor, weights, state, rest, type(optimizer).__name__)
+        target.model = self.model
         self.targets[label] = target
-        all_targets.add(target)
+        register(target)
         return target
 
 
@@ -78,17 +81,48 @@ def _caller() -> int:
 # Not on the optimizers themselves, which are pickled, copied and searched for variables.
 protected: weakref.WeakKeyDictionary[Any, Protection] = weakref.WeakKeyDictionary()
 # Also those whose optimizer has been freed, while a graph still updates them.
-all_targets: weakref.WeakSet[ProtectedVariables] = weakref.WeakSet()
-# Under `install`: protects an optimizer that the script has not protected itself.
-adopt: Callable[[Any], object] | None = None
+_targets: weakref.WeakSet[ProtectedVariables] = weakref.WeakSet()
+_lock = threading.RLock()  # Threads may build models at once.
+# Under `install`: gives the supervisor of all that the script has not protected itself.
+automatic: Callable[[], Any] | None = None
 # The lines whose gradient tapes have been seen to lead to a guarded update.
 _training_lines: set[Any] = set()
 
 
+def automatic_supervisor() -> Any:
+    assert automatic is not None
+    return automatic()
+
+
+def register(target: ProtectedVariables) -> None:
+    with _lock:
+        _targets.add(target)
+
+
+def all_targets() -> list[ProtectedVariables]:
+    with _lock:
+        return list(_targets)
+
+
+def protections() -> list[tuple[Any, Protection]]:
+    optimizers = [each for reference in protected.keyrefs() if (each := reference()) is not None]
+    return [(each, found) for each in optimizers if (found := protected.get(each)) is not None]
+
+
+def unclaimed(keys: Collection[int]) -> list[int]:
+    """Those of the variables that no optimizer has updated, or is about to for its model."""
+    claimed = {k for each in all_targets() if not each.by_hand for k in each.places.keys() & keys}
+    for _, each in protections():
+        if not each.targets:
+            claimed.update(map(key, getattr(each.model(), "trainable_variables", ())))
+    return [each for each in keys if each not in claimed]
+
+
 def protection_of(optimizer: Any) -> Protection | None:
     """Under `install` this also protects an optimizer that was made before it."""
-    if adopt is not None and optimizer not in protected and not thread.replaying:
-        adopt(optimizer)
+    installed = automatic is not None and run.current() is not None
+    if installed and optimizer not in protected and not thread.replaying:
+        automatic_supervisor().protect(optimizer)
     return protected.get(optimizer)
 
 
@@ -96,16 +130,23 @@ def update_expected(found: Pass) -> bool:
     """Whether the eager pass that is under way looks like the start of a guarded update."""
     if found.origin is None:
         return False
-    return found.origin in _training_lines or any(not each.targets for each in protected.values())
+    return found.origin in _training_lines or any(not each.targets for _, each in protections())
 
 
 def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
     """Runs the update, or builds it into the graph, as the guard's policy allows."""
     found = current_pass()
+    with shadowed(found, "updating", True):
+        return _submit(target, update, found)
+
+
+def _submit(target: ProtectedVariables, update: Update, found: Pass) -> Outcome | None:
     if tf.executing_eagerly():
         _training_lines.update(
             each.origin for each in found.backwards if not each.keys.isdisjoint(update.gradients)
         )
+    elif not target.by_hand:
+        _reclaim(found, update)
     checked = take_checked(found, update.gradients, update.loss_scale)
     if not tf.executing_eagerly():
         for check in checked.checks:
@@ -123,6 +164,19 @@ def submit(target: ProtectedVariables, update: Update) -> Outcome | None:
     else:
         _submit_eagerly(target, update, checked, found)
     return None
+
+
+def _reclaim(found: Pass, update: Update) -> None:
+    """What seemed updates by hand were moves ahead of this one, as in SAM. They stay guarded, in
+    silence, and the optimizer gets the last gradients as they were differentiated."""
+    own = [each for each in found.rewired if each.backward.keys <= update.gradients.keys()]
+    found.rewired = [each for each in found.rewired if all(each is not it for it in own)]
+    for each in own:
+        each.supersede()
+    if own and not any(each.keys & own[-1].backward.keys for each in found.backwards):
+        found.backwards.append(own[-1].backward)
+        for tap, gradient in own[-1].taps.items():
+            set_input(tap, gradient)
 
 
 def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -> Outcome:

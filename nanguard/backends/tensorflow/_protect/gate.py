@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,6 +48,7 @@ class EagerGate(Gate):
         self._target, self._update, self._checked = target, update, checked
         self._gradients = update.gradients
         self._loss_scale = 1.0 if update.loss_scale is None else float(update.loss_scale)
+        self._replaced: Measurements | None = None  # with the NaN that the script has taken out
         self._copies: list[Any] | None = None
         self._on_bad_step = on_bad_step  # called while weights and buffers are as it left them
 
@@ -59,7 +61,12 @@ class EagerGate(Gate):
             factor = attempt.decision.state.lr_scale
             with contextlib.nullcontext() if factor == 1.0 else update.scaled_rate(factor):
                 update.run(self._gradients)
-        return attempt, tracker.finish(attempt)
+        pending = tracker.finish(attempt)
+        if pending is not None:
+            self._target.qualify(pending)
+        elif self._replaced is not None:
+            pending = self._target.tell_of_replacing(tracker.step - 1, self._replaced)
+        return attempt, pending
 
     def measure(self, verify_weights: bool) -> Measurements:
         checked, update = self._checked, self._update
@@ -74,6 +81,16 @@ class EagerGate(Gate):
         found = Measurements(
             host_loss(checked), gradients, faults, limit, doubtful=update.verify, site=checked.site
         )
+        if gradients.nan and not faults and math.isfinite(found.loss or 0.0):
+            applied = self._scan(checked.stages[-1])
+            if rules.replaced_on_purpose(gradients, applied):
+                self._replaced = copy.copy(found)
+                found.gradients = gradients = applied
+                sound = applied.norm <= limit
+        if self._target.by_hand:
+            only_nan = gradients.nan and not (gradients.posinf or gradients.neginf)
+            usable = only_nan and 0 < gradients.norm < limit and math.isfinite(found.loss or 0.0)
+            found.unfixable = not usable
         if not sound and checked.clip is not None:
             applied = self._scan(checked.stages[-1])
             found.clipped = applied.finite and applied.norm <= limit
@@ -84,7 +101,7 @@ class EagerGate(Gate):
         return found
 
     def dead_weights(self) -> Sequence[Fault]:
-        return self._target.dead_weights()
+        return self._target.dead_weights(self._checked.buffers)
 
     def on_incident(self, measurements: Measurements, decision: Decision) -> None:
         if decision.verdict.kind != SPIKE:

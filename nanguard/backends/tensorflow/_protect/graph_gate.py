@@ -22,6 +22,7 @@ from nanguard.backends.tensorflow._protect.measure import (
 )
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._protect.repair import poison, repair, restore_buffers
+from nanguard.backends.tensorflow._protect.side_state import mend_outside_branch
 from nanguard.backends.tensorflow._step import reductions
 from nanguard.backends.tensorflow._step.passes import Buffer, replica_id
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Gradients, Update
@@ -36,11 +37,14 @@ class Outcome(NamedTuple):
     bad: tf.Tensor
     applied: tf.Tensor
     halted_before: tf.Tensor
+    scale: Any  # for the gradients; below 1 where a spike is clipped
 
 
 def build(target: ProtectedVariables, update: Update, checked: CheckedTensors) -> Outcome:
     """Under a strategy, call it in each replica; it also works eagerly there."""
     with tf.name_scope("nanguard"):
+        if target.tracker.policy.action != "warn" and not tf.distribute.has_strategy():
+            mend_outside_branch(checked)
         others = watched_tensors(update, checked)
         step = _GraphGate(target, update, checked, others)
         loss = step.flags.loss if checked.loss is None else checked.loss
@@ -78,7 +82,7 @@ class _GraphGate:
         self._journal.set_site(checked.site or _internals.user_site())
         if tf.executing_eagerly() and replica_id() == 0:
             target.prepare(checked.buffers)
-        self._contents, self.flags = self._journal.load()
+        self._contents, self.flags, self._replaced = self._journal.load()
 
     def finish_together(
         self, strategy: Any, figures: Figures, gradients: Any, gates: Any
@@ -116,10 +120,13 @@ class _GraphGate:
         written = journal.write(
             OPS, ARRAY_OPS, self._contents, state, given, verdict, norms, counts, origin
         )
+        first = tf.argmax(figures.replaced, output_type=tf.int32)
+        place, count = tf.gather(places, first)[0], tf.reduce_max(figures.replaced)
+        replaced = tf.where(count > 0, [self._contents.counters[0], place, count], self._replaced)
         with tf.control_dependencies([done]):
-            saved = self._journal.save(written)
+            saved = self._journal.save(written, replaced)
         bad = given.nonfinite | given.overflow
-        return Outcome(saved, bad, verdict.apply, before.halted > 0.0)
+        return Outcome(saved, bad, verdict.apply, before.halted > 0.0, verdict.scale)
 
     def _read(self, figures: Figures, flags: HostFlags) -> tuple[DecisionInput, tf.Tensor]:
         """The decision's input, and the counts for each slot of the journal."""
@@ -141,13 +148,19 @@ class _GraphGate:
         fatal = tf.reduce_any(others * mask(FATAL) > 0) | flags.fatal
         scaler_overflow = bad_gradient & self._update.dynamic_scale
         can_back_off = True if self._update.can_back_off is None else self._update.can_back_off
+        unfixable = tf.reduce_any(others * mask(UNFIXABLE) > 0) | fatal | scaler_overflow
+        if (
+            self._target.by_hand
+        ):  # Its finite elements are used only where NaN is all that is wrong.
+            unfixable |= bad_other | figures.overflow | ~tf.reduce_any(figures.norms > 0.0)
+            unfixable |= tf.reduce_any(figures.gradient_counts[:, 1:] > 0)
         given = DecisionInput(
             figures.loss,
             flags.has_loss | (self._checked.loss is not None),
             tf.norm(figures.norms),
             bad_gradient | bad_other,
             figures.overflow,
-            unfixable=tf.reduce_any(others * mask(UNFIXABLE) > 0) | fatal | scaler_overflow,
+            unfixable=unfixable,
             fatal=fatal,
             clipped=~figures.still_bad & (self._checked.clip is not None),
             excused=scaler_overflow & ~bad_other & can_back_off,

@@ -56,6 +56,8 @@ class GraphJournal:
         self._places = {slot: place for place, slot in enumerate(known)}
         self._reader = JournalReader(tracker, Layout(gradients, self._others))
         self._blank = [*_stored(journal.blank(self.layout)), HostFlags().array()]
+        # A step in which the script replaced NaN: its number, the gradient's place, the count.
+        self.replaced: list[int] | None = None
         self._variables = [private_variable(each, "journal") for each in self._blank]
         # What the variables are known to hold.
         self._store: Store | None = None
@@ -78,7 +80,9 @@ class GraphJournal:
 
     # In the graph.
 
-    def load(self) -> tuple[Journal, HostFlags]:
+    def load(self) -> tuple[Journal, HostFlags, tf.Tensor]:
+        """The last is what `save` was given as `replaced`."""
+
         def read() -> list[tf.Tensor]:
             return [variable.read_value() for variable in self._variables]
 
@@ -93,14 +97,16 @@ class GraphJournal:
                 values = tf.cond(ready, read, blank)
         counters, state, steps, incidents, flags = values
         has_loss, loss, faulty, fatal = tf.unstack(flags)
+        counters = tf.cast(counters, tf.int32)
         return (
-            Journal(tf.cast(counters, tf.int32), state, steps, tf.cast(incidents, tf.int32)),
+            Journal(counters[:2], state, steps, tf.cast(incidents, tf.int32)),
             HostFlags(has_loss > 0.0, loss, faulty > 0.0, fatal > 0.0),
+            counters[2:],
         )
 
     def counters(self) -> tf.Tensor:
         """Steps and incidents so far."""
-        return self._variables[0].read_value()
+        return self._variables[0].read_value()[:2]
 
     def _ensure_flags(self) -> tf.Tensor:
         flags = self._variables[4]
@@ -110,7 +116,8 @@ class GraphJournal:
             lambda: tf.identity(flags.assign(self._blank[4])),
         )
 
-    def save(self, contents: Journal) -> list[Any]:
+    def save(self, contents: Journal, replaced: tf.Tensor) -> list[Any]:
+        contents = contents._replace(counters=tf.concat([contents.counters, replaced], 0))
         return [
             variable.assign(tf.cast(value, variable.dtype), read_value=False)
             for variable, value in zip(self._variables, contents, strict=False)
@@ -131,6 +138,8 @@ class GraphJournal:
     def receive(self, store: Store) -> list[PendingIncident] | None:
         """The incidents since the last call; None if the graph has not run."""
         counters, state, steps = map(np.asarray, store.read(self._variables[:3]))
+        counters, replaced = counters[:2], counters[2:].tolist()
+        self.replaced = replaced if replaced[-1] else None
         if counters[0] == self._step:
             return None
         incidents = self._blank[3]
@@ -141,5 +150,7 @@ class GraphJournal:
 
 
 def _stored(contents: Journal) -> list[np.ndarray]:
+    # The counters carry `replaced` along, which spares the host a read at each step.
+    contents = contents._replace(counters=np.pad(contents.counters, (0, 3)))
     # TensorFlow keeps int32 variables on the host, where XLA on another device cannot reach them.
     return [each.astype(np.int64) if each.dtype == np.int32 else each for each in contents]

@@ -34,16 +34,22 @@ class Figures(NamedTuple):
     loss: tf.Tensor
     norms: tf.Tensor  # of each gradient of the update
     gradient_counts: tf.Tensor  # three columns, like the next
-    other_counts: tf.Tensor  # the loss's, then each each's
+    other_counts: tf.Tensor  # the loss's, then each watched tensor's
     overflow: tf.Tensor
     still_bad: tf.Tensor  # whether the gradients are still bad as the optimizer gets them
+    replaced: tf.Tensor  # for each gradient, how many NaN the script has taken out of it
 
 
 def watched_tensors(update: Update, checked: CheckedTensors) -> list[WatchedTensor]:
     others = [WatchedTensor(Role.CHECK, check.name, check.tensor) for check in checked.checks]
     others += [WatchedTensor(Role.BUFFER, name, tensor) for name, tensor in checked.incoming]
     for (variable, name, _), before in checked.judged_buffers:
-        others.append(WatchedTensor(Role.BUFFER, name, variable.read_value(), before))
+        now = (
+            checked.mended[id(variable)]
+            if id(variable) in checked.mended
+            else variable.read_value()
+        )
+        others.append(WatchedTensor(Role.BUFFER, name, now, before))
     rate = update.rate()
     if rate is not None:
         rate = tf.cast(rate, tf.float32)
@@ -76,14 +82,15 @@ def measure_step(
             largest = tf.where(tf.reduce_sum(each) > tf.reduce_sum(largest), each, largest)
         norms = tf.cast(tf.sqrt(largest) / scale, tf.float32)
         clean = [tf.zeros((rows, 3), tf.int32) for rows in (len(stages[0]), 1 + len(others))]
-        return Figures(loss, norms, clean[0], clean[1], tf.constant(False), tf.constant(False))
+        no = tf.constant(False)
+        return Figures(loss, norms, clean[0], clean[1], no, no, tf.zeros(len(stages[0]), tf.int32))
 
     def suspect() -> Figures:
         *earlier, (still_bad, norms, counts, overflow) = (
             _measure_stage(stage, dtype, scale, limit) for stage in stages
         )
         # As `rules.worst_stage`: the first stage that is bad, or else the largest.
-        later_bad = still_bad
+        later_bad, applied = still_bad, (norms, counts, overflow)
         for bad, *figures in reversed(earlier):
             worse = bad | (~later_bad & (tf.norm(figures[0]) >= tf.norm(norms)))
             later, later_bad = (norms, counts, overflow), later_bad | bad
@@ -91,7 +98,15 @@ def measure_step(
                 tf.where(worse, *pair) for pair in zip(figures, later, strict=True)
             )
         other_counts = tf.stack([reductions.counts(loss), *(each.counts() for each in others)])
-        return Figures(loss, norms, counts, other_counts, overflow, still_bad)
+        # As `rules.replaced_on_purpose`.
+        on_purpose = tf.reduce_any(counts[:, 0] > 0) & ~tf.reduce_any(applied[1] > 0)
+        on_purpose &= ~tf.reduce_any(other_counts > 0)
+        replaced = counts[:, 0] * tf.cast(on_purpose, tf.int32)
+        norms, counts, overflow = (
+            tf.where(on_purpose, *pair)
+            for pair in zip(applied, (norms, counts, overflow), strict=True)
+        )
+        return Figures(loss, norms, counts, other_counts, overflow, still_bad, replaced)
 
     return tf.cond(sound, healthy, suspect)
 

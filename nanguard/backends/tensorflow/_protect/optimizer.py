@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._internals import native
-from nanguard.backends.tensorflow._protect import snapshot
+from nanguard.backends.tensorflow._protect import saving, side_state, snapshot
 from nanguard.backends.tensorflow._protect.journal import GraphJournal, HostFlags
 from nanguard.backends.tensorflow._protect.repair import restore_buffers
 from nanguard.backends.tensorflow._step.passes import Buffer
@@ -23,10 +24,23 @@ from nanguard.backends.tensorflow._step.variables import (
     names_of,
 )
 from nanguard.backends.tensorflow._thread import local
-from nanguard.core.measurements import FATAL, Fault, Role, WeightBaseline, faults_in
+from nanguard.core import decision
+from nanguard.core.measurements import FATAL, Fault, Measurements, Role, faults_in
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import measure, scan_arrays
+from nanguard.core.stats import Stats
+from nanguard.guard.interfaces import SavedWeights
 from nanguard.guard.supervisor import Supervisor
+
+_REPLACED = "the script replaces NaN in its gradients; such updates run, and this is said once"
+_BY_HAND = {
+    "skip": "had its gradients zeroed, and bad buffers restored",
+    "sanitize": "had the bad elements of its gradients zeroed",
+}
+_BY_HAND_LIMIT = (
+    "no Keras or compat.v1 optimizer makes this update, so it still runs: its momentum, weight "
+    "decay and counters move. Such an optimizer's step would be skipped whole"
+)
 
 
 class ProtectedVariables:
@@ -57,9 +71,14 @@ class ProtectedVariables:
         self.buffers = {id(each): each for variable in rest for each in components(variable)}
         self.journal: GraphJournal | None = None
         self.store: Store = EAGER
+        self.model: Callable[[], Any] = lambda: None
+        # For weights that are updated by hand: the lines whose gradients are known to train them.
+        self.by_hand = False
+        self.training_sites: set[Any] = set()
+        self.superseded = False  # An optimizer has turned out to update them too, and reports.
+        self.outcome: str | None = None  # of a bad step, if it is not the usual one
         self.tracker = supervisor.track(self, next(iter(self.weights), None), name)
         self._state = [native(each) for each in state]
-        self._baseline = WeightBaseline()
         self._outside = CheckedTensors([])
         self._known_faults: list[Fault] = []
 
@@ -81,11 +100,16 @@ class ProtectedVariables:
         self.supervisor.raise_postponed()
         self.tracker.snapshot_if_due(lambda: self._capture(buffers))
 
-    def dead_weights(self) -> list[Fault]:
+    def dead_weights(self, buffers: Sequence[Buffer] = ()) -> list[Fault]:
+        """`buffers` have the values of any weights that the step itself has moved."""
         places = [place for place, each in enumerate(self.weights) if is_inexact(each)]
         values = self.store.read([self.weights[place] for place in places])
+        earlier = {id(each.written.variable): each.before for each in buffers}
+        values = [
+            earlier.get(id(self.weights[at]), v) for at, v in zip(places, values, strict=True)
+        ]
         now = scan_arrays([self.names[place] for place in places], values)
-        return self._baseline.dead_weights(now)
+        return self.tracker.baseline.dead_weights(now)
 
     def prepare(self, buffers: Sequence[Buffer] = ()) -> None:
         """Call before a graph that updates these runs, with any buffers already written."""
@@ -111,33 +135,80 @@ class ProtectedVariables:
         incidents = self.journal.receive(self.store)
         if incidents is None:
             return []
+        if self.superseded:
+            self.tracker.state, self.tracker.changed = decision.State(), True
+            return []
         for pending in incidents:
             pending.measurements.faults = [*pending.measurements.faults, *self._known_faults]
+            self.qualify(pending)
         last = incidents[-1] if incidents else None
         if last is not None and last.action in ("skip", "raise", "sanitize"):
             restore_buffers(outside.buffers, last.action == "sanitize")
             self._look_for_dead_weights(last)
+        if self.journal.replaced is not None:
+            step, place, count = self.journal.replaced
+            found = Measurements(faults=[Fault(Role.GRADIENT, self.names[place], Stats(count))])
+            incidents[:0] = filter(None, [self.tell_of_replacing(step, found)])
         return incidents
+
+    def supersede(self) -> None:
+        self.superseded, self.tracker.progress = True, None
+        self.supervisor.drop(self.tracker)
+
+    def qualify(self, pending: PendingIncident) -> None:
+        """The usual words for a skip promise more than can be done for an update by hand."""
+        if self.by_hand and pending.action in _BY_HAND:
+            pending.outcome = self.outcome or _BY_HAND[pending.action]
+            pending.caveat = _BY_HAND_LIMIT
+            if pending.action == "sanitize" and self.tracker.progress is not None:
+                self.tracker.progress.good_step()  # The rest of the gradient trains the model.
+
+    def tell_of_replacing(self, step: int, found: Measurements) -> PendingIncident | None:
+        if not self.supervisor.is_new(_REPLACED):
+            return None
+        pending = self.tracker.describe(step, decision.NONFINITE, decision.WARN, found)
+        pending.headline = _REPLACED
+        return pending
 
     def _look_for_dead_weights(self, pending: PendingIncident) -> None:
         """The graph cannot afford to; and with dead weights, skipping would not help."""
-        if pending.kind == "nonfinite" and not any(
-            f.role in FATAL for f in pending.measurements.faults
-        ):
+        faults = pending.measurements.faults
+        if pending.kind != "spike" and not any(each.role in FATAL for each in faults):
             dead = self.dead_weights()
+            pending.blow_up = self.tracker.baseline.blow_up()
             if dead:
                 pending.measurements.faults = [*pending.measurements.faults, *dead]
                 pending.action = "raise"
 
     def _capture(self, buffers: Sequence[Buffer]) -> snapshot.Snapshot | None:
         self.add_buffers(each.written.variable for each in buffers)
-        if self.dead_weights():
+        if self.dead_weights(buffers):
             return None
         return snapshot.capture(self.store, [*self.updated(), *self.buffers.values()], buffers)
 
     def restore(self, saved: object) -> None:
         variables = [*self.updated(), *self.buffers.values()]
         snapshot.restore(self.store, variables, cast(snapshot.Snapshot, saved))
+        if self.store is EAGER:  # A session's averages are among its buffers.
+            side_state.restart_averages(self.named_variables)
+
+    def save(self, stem: Path, saved: object | None) -> SavedWeights | None:
+        if not self.store.is_open():
+            return None
+        variables = [*self.weights, *self.buffers.values()]
+        present = self.store.read(variables)
+        if snapshot.holds_nan(present):
+            if saved is None:
+                return None
+            snapshot.restore(self.store, variables, cast(snapshot.Snapshot, saved))
+        try:
+            if self.store is not EAGER:
+                return saving.save_by_name(stem, variables, self.store.read(variables))
+            if (model := self.model()) is not None:
+                return saving.save_model(stem, model)
+            return saving.save_variables(stem, self.weights, list(self.buffers.values()))
+        finally:
+            self.store.write(variables, present)
 
 
 def host_loss(checked: CheckedTensors) -> float | None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.variables import Store, is_inexact
-from nanguard.core.scan import measure
+from nanguard.core.scan import scan_arrays
+from nanguard.guard.memory import require_room
 
 # By the variable's id. A v1 variable leads to its graph, which the snapshot must not keep alive.
 Snapshot = dict[int, np.ndarray]
@@ -24,14 +27,17 @@ def capture(store: Store, variables: Sequence[Any], buffers: Sequence[Buffer]) -
     """None if any holds NaN. `buffers` have the values from before a forward pass that has run."""
     earlier = {id(each.written.variable): each.before for each in buffers}
     variables = list({id(each): each for each in variables}.values())
-    values = [
-        _on_host(earlier.get(id(variable), value))
-        for variable, value in zip(variables, store.read(variables), strict=True)
-    ]
-    pairs = zip(variables, values, strict=True)
-    if any(is_inexact(variable) and measure(value).nan for variable, value in pairs):
+    pairs = zip(variables, store.read(variables), strict=True)
+    values = [earlier.get(id(variable), value) for variable, value in pairs]
+    if holds_nan(values):
         return None
-    return dict(zip(map(id, variables), values, strict=True))
+    require_room(sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in values))
+    return dict(zip(map(id, variables), map(_on_host, values), strict=True))
+
+
+def holds_nan(values: Sequence[Any]) -> bool:
+    floats = [each for each in values if is_inexact(tf.TensorSpec((), each.dtype))]
+    return bool(floats and scan_arrays([""] * len(floats), floats).nan)
 
 
 def _on_host(value: Any) -> np.ndarray:

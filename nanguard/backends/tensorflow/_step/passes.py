@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._internals import graphs_in_reach, kept_on
-from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._internals import graphs_in_reach, kept_on, native
+from nanguard.backends.tensorflow._step.variables import is_variable, key
 from nanguard.backends.tensorflow._step.writes import Kind, Written
 from nanguard.core.sites import Site
 from nanguard.guard.losses import ObservedLosses
@@ -28,6 +28,30 @@ class Backward:
     gradients: dict[int, Any]  # emptied when a later pass differentiates the same variables
     sample: Callable[[], Any]  # one gradient, weakly, by which an update can still be recognised
     origin: Any  # the line of its tape
+    # For updates by hand: the variables, weakly; the gradients as the script has them; their line.
+    sources: dict[int, Callable[[], Any]] = field(default_factory=dict)
+    exposed: dict[int, Any] = field(default_factory=dict)
+    site: Any = None
+    outputs: dict[int, int] | None = None  # the place of each gradient among its graph's results
+
+    def expose(self, sources: Sequence[Any], site: Any) -> None:
+        variables = {key(each): native(each) for each in sources if is_variable(each)}
+        self.sources = {k: weakref.ref(each) for k, each in variables.items() if k in self.keys}
+        self.exposed, self.site = {k: self.gradients[k] for k in self.sources}, site
+
+    def replace(self, new: dict[int, Any]) -> None:
+        """Takes these for the gradients that were differentiated."""
+        self.gradients = {**self.gradients, **new}
+        self.exposed = {k: new.get(k, each) for k, each in self.exposed.items()}
+        self.sample = weakref.ref(next(iter(self.gradients.values())))
+
+
+class Rewired(NamedTuple):
+    """A backward pass of a graph, whose gradients were taken to be applied by hand."""
+
+    backward: Backward
+    taps: dict[tf.Operation, tf.Tensor]  # by which the script gets them, and their first inputs
+    supersede: Callable[[], None]
 
 
 class Clip(NamedTuple):
@@ -72,6 +96,11 @@ class Pass:
         # After an update: in a graph, whether it was bad; eagerly, what it was found bad in.
         self.reported: Any = None
         self.applied: Any = True  # whether the policy has let the updates run
+        self.updating = False  # an optimizer or the guard is writing, and not the script
+        self.judged: set[int] = set()  # weights whose update by hand has been judged
+        self.rewired: list[Rewired] = []
+        self.mending = False  # it was bad, and what it makes non-finite is put back
+        self.written_early: dict[int, tuple[Any, tf.Tensor]] = {}  # before it was recognised
 
     def open(self, origin: Any) -> None:
         """The outermost tape begins. Gradients that wait for an update are being accumulated."""
@@ -79,6 +108,7 @@ class Pass:
         if self.origin is None or not self.backwards or graph is not self.graph:
             self.buffers = {}
         self.clips.clear()
+        self.mending, self.written_early = False, {}
         self.graph, self.origin, self.reported, self.source = graph, origin, None, None
 
     def raise_unanswered_check(self) -> None:
@@ -88,30 +118,33 @@ class Pass:
             assert error is not None
             raise error
 
-    def note_backward(self, losses: Sequence[Any], sources: Sequence[Any], found: Any) -> None:
+    def note_backward(
+        self, losses: Sequence[Any], sources: Sequence[Any], found: Any
+    ) -> Backward | None:
         gradients = {
             key(source): gradient
             for source, gradient in zip(sources, found, strict=True)
             if gradient is not None
         }
         if not gradients:
-            return
+            return None
+        self.judged.difference_update(gradients)
         if tf.executing_eagerly():
             for earlier in self.backwards:
                 if not earlier.keys.isdisjoint(gradients):
-                    earlier.gradients = {}
+                    earlier.gradients, earlier.exposed = {}, {}
         sample = weakref.ref(next(iter(gradients.values())))
-        self.backwards.append(
-            Backward(losses, frozenset(gradients), gradients, sample, self.origin)
-        )
+        backward = Backward(losses, frozenset(gradients), gradients, sample, self.origin)
+        self.backwards.append(backward)
+        return backward
 
     def replace_gradients(self, old: Sequence[Any], new: Sequence[Any]) -> None:
         """Takes each of `new` for the gradient that was differentiated, in place of `old`."""
         replaced = dict(zip(map(id, old), new, strict=True))
         for each in self.backwards:
-            if not replaced.keys().isdisjoint(map(id, each.gradients.values())):
-                each.gradients = {k: replaced.get(id(g), g) for k, g in each.gradients.items()}
-                each.sample = weakref.ref(next(iter(each.gradients.values())))
+            own = {k: replaced[id(g)] for k, g in each.gradients.items() if id(g) in replaced}
+            if own:
+                each.replace(own)
 
     def note_write(self, written: Written) -> None:
         """Keeps a buffer's value from before the forward pass. Call before the write."""

@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from nanguard.backends.tensorflow._internals import row_sums
+
 # Times this, no number of the dtype has a square that overflows, and no sum of 2**31 of them.
 _SHRINK = {tf.float32: 2.0**-80, tf.float64: 2.0**-540}
 
@@ -49,12 +51,14 @@ def finite_norms(tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tuple[tf.Tens
     The root, because the norm itself can exceed the dtype.
     """
     shrink = tf.constant(_SHRINK[dtype], dtype)
-    wide = [tf.cast(real(each), dtype) for each in tensors]
-    masks, zero = [tf.math.is_finite(each) for each in wide], tf.zeros((), dtype)
-    plain = squares([tf.where(m, each, zero) for m, each in zip(masks, wide, strict=True)], dtype)
-    # The choice comes after the product, or XLA would square first and shrink afterwards.
-    shrunk = [tf.where(m, each * shrink, zero) for m, each in zip(masks, wide, strict=True)]
-    small = squares(shrunk, dtype)
+    zero, sums = tf.zeros((), dtype), []
+    for tensor in tensors:
+        wide = tf.cast(real(tensor), dtype)
+        finite = tf.math.is_finite(wide)
+        # The choice comes after the product, or XLA would square first and shrink afterwards.
+        terms = [tf.square(tf.where(finite, each, zero)) for each in (wide, wide * shrink)]
+        sums.append([tf.reduce_sum(each) for each in row_sums(terms)])
+    plain, small = (tf.stack(each) for each in zip(*sums, strict=True))
     norms = tf.where(tf.math.is_finite(plain), tf.sqrt(plain), tf.sqrt(small) / shrink)
     joint = tf.reduce_sum(plain)
     huge = tf.sqrt(tf.sqrt(tf.reduce_sum(small))) / tf.sqrt(shrink)
@@ -67,7 +71,9 @@ def counts(tensor: tf.Tensor) -> tf.Tensor:
     if tensor.dtype.size < 4:
         tensor = tf.cast(tensor, tf.float32)
     kinds = tf.math.is_nan(tensor), tf.equal(tensor, math.inf), tf.equal(tensor, -math.inf)
-    return tf.stack([tf.reduce_sum(tf.cast(each, tf.int32)) for each in kinds])
+    return tf.stack(
+        [tf.reduce_sum(each) for each in row_sums([tf.cast(k, tf.int32) for k in kinds])]
+    )
 
 
 def new_counts(now: tf.Tensor, before: tf.Tensor) -> tf.Tensor:

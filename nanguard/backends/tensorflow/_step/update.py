@@ -56,6 +56,8 @@ class CheckedTensors:
     checks: list[Check] = field(default_factory=list)
     # Values that a v1 graph is about to write to its buffers, by the buffer's name.
     incoming: list[tuple[str, Any]] = field(default_factory=list)
+    # By the variable's id: values of buffers that have been mended since, for the judgement.
+    mended: dict[int, Any] = field(default_factory=dict)
     clip: Clip | None = None
     just_clipped: bool = False  # the last stage cannot be bad unless the one before it is
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanguard.backends.tensorflow._internals import native
+from nanguard.backends.tensorflow._internals import is_closed, native
 
 
 def key(variable: Any) -> int:
@@ -42,6 +42,10 @@ def components(variable: Any) -> Sequence[tf.Variable]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
+def is_variable(candidate: Any) -> bool:
+    return isinstance(native(candidate), tf.Variable)
+
+
 def is_inexact(array: Any) -> bool:
     return array.dtype.is_floating or array.dtype.is_complex
 
@@ -56,6 +60,9 @@ class Store:
     def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+
+    def is_open(self) -> bool:
+        return True
 
 
 class SessionStore(Store):
@@ -73,6 +80,9 @@ class SessionStore(Store):
         feed = {op.inputs[1]: value for op, value in zip(assignments, values, strict=True)}
         if feed:
             self._run(self._session(), assignments, feed)
+
+    def is_open(self) -> bool:
+        return self._session() is not None and not is_closed(self._session())
 
 
 EAGER = Store()

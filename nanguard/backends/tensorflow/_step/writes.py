@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 import weakref
 from enum import Enum, auto
 from types import FrameType
@@ -29,6 +30,7 @@ class Written(NamedTuple):
 
 
 _known: dict[int, tuple[str, Kind]] = {}
+_statistics: dict[int, bool] = {}
 
 
 def describe(variable: tf.Variable, named_as: Any) -> Written | None:
@@ -40,6 +42,19 @@ def describe(variable: tf.Variable, named_as: Any) -> Written | None:
         _known[id(variable)] = name_of(named_as), kind
         weakref.finalize(variable, _known.pop, id(variable), None)
     return Written(variable, *_known[id(variable)])
+
+
+def is_statistic(variable: tf.Variable) -> bool:
+    """Call from inside a write. Whether it is one of a normalisation layer's forward pass."""
+    if id(variable) not in _statistics:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        calls = [each for each in frames if each.f_code.co_name in ("call", "__call__")]
+        if not calls:  # Loading a checkpoint, say, tells nothing.
+            return False
+        layers = [type(each.f_locals.get("self")) for each in calls]
+        _statistics[id(variable)] = any("Norm" in b.__name__ for k in layers for b in k.__mro__)
+        weakref.finalize(variable, _statistics.pop, id(variable), None)
+    return _statistics[id(variable)]
 
 
 def _writers() -> list[tuple[type, Kind]]:

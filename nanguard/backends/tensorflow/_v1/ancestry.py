@@ -13,7 +13,7 @@ _ASSIGNMENTS = frozenset(
     for suffix in ("", "VariableOp")
 )
 _PASS_THROUGH = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter", "Identity"})
-_NESTING = frozenset({"If", "PendingIncident", "While", "StatefulPartitionedCall"})
+_NESTING = frozenset({"If", "Case", "While", "StatefulPartitionedCall"})
 _PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 _DRAWS = ("IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext", "PyFunc", "EagerPyFunc")
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial")
@@ -38,6 +38,17 @@ def ancestors(
             if each not in found:
                 found.add(each)
                 pending.append(each)
+    return found
+
+
+def descendants(node: Any) -> set[tf.Operation]:
+    """The operations that take the value of `node`, directly or not, and its own."""
+    found = {op_of(node)}
+    pending = list(found)
+    while pending:
+        users = {user for each in pending.pop().outputs for user in each.consumers()} - found
+        found |= users
+        pending += users
     return found
 
 
