@@ -185,6 +185,10 @@ class Syntax:
         nodes = (node, *self.source.ancestors(node))
         return next(each for each in nodes if isinstance(each, ast.stmt))
 
+    def can_move(self, node: ast.expr, at: ast.AST) -> bool:
+        """Whether the expression may be used once in what replaces `at`."""
+        return at in self.source.ancestors(node) or self.can_repeat(node, at)
+
     def can_repeat(self, node: ast.expr, at: ast.AST | None = None) -> bool:
         """Whether the expression may be written a second time, and means the same at `at`."""
         for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):

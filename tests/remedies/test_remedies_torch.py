@@ -31,6 +31,11 @@ CURED = {
         300,
         "k * F.logsigmoid(z) + (1 - k) * F.logsigmoid(-z)",
     ),
+    "dropout": (
+        "loss = -F.dropout(h * k, 0.0).sigmoid().log().mean()",
+        1e4,
+        "F.logsigmoid(F.dropout(h * k, 0.0))",
+    ),
     "chain": (
         "loss = (\n    (h * k)\n    .pow(2)\n    .sum(1)\n    .sqrt()\n    .mean()\n)",
         0,

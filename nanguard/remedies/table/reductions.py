@@ -60,7 +60,9 @@ def loss(fault: Fault, op: Op) -> Iterator[Remedy]:
     plain = reduction is None or ast.unparse(reduction) == "'mean'"
     if fault.spelling.dialect != "torch" or len(op.args) != 2 or not plain:
         return
-    if "weight" in op.keywords or (op.constructor and op.constructor.args):
+    given = [*op.node.keywords, *(op.constructor.keywords if op.constructor else ())]
+    may_weigh = any(each.arg in ("weight", None) for each in given)  # None is `**options`
+    if may_weigh or (op.constructor and op.constructor.args):
         return
     target, held = op.args[1], fault.held(op.args[1])
     if held is None or not fault.syntax.can_repeat(target):
@@ -74,10 +76,10 @@ def loss(fault: Fault, op: Op) -> Iterator[Remedy]:
         return
     if op.constructor:
         text = fault.spelling.text
-        given = [*map(text, op.args)]
-        given += [f"{k}={text(v)}" for k, v in op.keywords.items() if k != "reduction"]
-        total = f"{fault.write(f'$torch.nn.functional.{op.name}')}({', '.join(given)}, "
-        total += 'reduction="sum")'
+        parts = [*map(text, op.args)]
+        parts += [f"{k}={text(v)}" for k, v in op.keywords.items() if k != "reduction"]
+        function = fault.write(f"$torch.nn.functional.{op.name}")
+        total = f'{function}({", ".join(parts)}, reduction="sum")'
     else:
         total = with_keyword(fault, op.node, "reduction", '"sum"')[1]
     new = fault.write("{total} / {count}", total=total, count=count)

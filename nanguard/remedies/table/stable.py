@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nanguard.remedies.fault import Fault, Remedy, axis_of, keep_of
+from nanguard.remedies.spelling import Piece
 from nanguard.remedies.syntax import Op
 
 _SELECTIONS = "gather take_along_axis take_along_dim gather_nd squeeze view reshape flatten".split()
@@ -28,25 +29,27 @@ def _as_probability(logs: np.ndarray) -> np.ndarray:
 
 def _log_of(fault: Fault, node: ast.expr, at: ast.AST) -> str | None:
     syntax, value = fault.syntax, fault.syntax.value_of(node)
-    if (softmax := syntax.match(value, "softmax")) and syntax.can_repeat(softmax.args[0], at):
+    if (softmax := syntax.match(value, "softmax")) and syntax.can_move(softmax.args[0], at):
+        if fault.spelling.dialect == "numpy" and not syntax.can_repeat(softmax.args[0]):
+            return None  # NumPy's spelling names the scores twice
         return fault.write("log_softmax", x=softmax.args[0], axis=axis_of(softmax) or "-1")
-    if (score := _score_of_sigmoid(fault, value)) and syntax.can_repeat(score, at):
+    if (score := _score_of_sigmoid(fault, value)) and syntax.can_move(score, at):
         return _log_sigmoid(fault, score, negated=False)
     if (less := syntax.match(value, "sub")) and syntax.number(less.args[0]) == 1:
         return _log_of_complement(fault, less.args[-1], at)
     if (total := syntax.match(value, "sum")) and (power := syntax.match(total.args[0], "exp")):
-        axis = axis_of(total)
-        x = power.args[0]
+        axis: Piece | None = axis_of(total)
+        x: Piece = power.args[0]
         if axis is None and fault.spelling.dialect in ("torch", "numpy"):
-            x, axis = fault.write("{x}.flatten()", x=x), "0"  # type: ignore[assignment]
-        if syntax.can_repeat(power.args[0], at):
+            x, axis = fault.write("{x}.flatten()", x=x), "0"
+        if syntax.can_move(power.args[0], at):
             return fault.write("logsumexp", fault.spelling.options(axis, keep_of(total)), x=x)
     return _log_of_selection(fault, value, at)
 
 
 def _log_of_complement(fault: Fault, node: ast.expr, at: ast.AST) -> str | None:
     score = _score_of_sigmoid(fault, node)
-    if score is None or not fault.syntax.can_repeat(score, at):
+    if score is None or not fault.syntax.can_move(score, at):
         return None
     return _log_sigmoid(fault, score, negated=True)
 
@@ -62,7 +65,7 @@ def _log_of_selection(fault: Fault, value: ast.expr, at: ast.AST) -> str | None:
     selection = fault.syntax.match(value, *_SELECTIONS)
     whole = value.value if isinstance(value, ast.Subscript) else selection and selection.args[0]
     inner = whole and _log_of(fault, whole, at)
-    if not whole or not inner or not fault.syntax.can_repeat(value, at):
+    if not whole or not inner or not fault.syntax.can_move(value, at):
         return None
     (start, end), (first, last) = fault.source.span(value), fault.source.span(whole)
     parts = (fault.source.text[start:first], fault.source.text[last:end])
@@ -94,10 +97,10 @@ def stable_exp(fault: Fault, op: Op) -> Iterator[Remedy]:
         inner = user.args[0] if user.name == "log1p" else fault.plus_one(user.args[0])
         power = syntax.match(inner, "exp") if user.name != "div" else None
         score = _score_of_sigmoid(fault, user.node)
-        if power and syntax.can_repeat(power.args[0], user.node):
+        if power and syntax.can_move(power.args[0], user.node):
             new = fault.write("softplus", x=power.args[0])
             yield Remedy("stable", [(user.node, new)], [user.node])
-        elif score and syntax.can_repeat(score, user.node):
+        elif score and syntax.can_move(score, user.node):
             yield Remedy("stable", [(user.node, fault.write("sigmoid", x=score))], [user.node])
         elif user.name != "div":
             yield from stable_log(fault, user)
