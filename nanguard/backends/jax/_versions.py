@@ -40,6 +40,11 @@ def has_own_pmap() -> bool:
     return not jax.config.values.get("jax_pmap_shmap_merge", True)
 
 
+def pmap_keeps_its_axis() -> bool:
+    """Whether that `pmap` gives each device its part with the mapped axis, at length 1."""
+    return jax.config.values.get("jax_pmap_no_rank_reduction", True)
+
+
 def is_high(jaxpr: Any) -> bool:
     """Whether the jaxpr has types that JAX has yet to lower to arrays."""
     return getattr(jaxpr.jaxpr, "is_high", False)

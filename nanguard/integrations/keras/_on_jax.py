@@ -153,7 +153,9 @@ def _names_in_state(model: keras.Model) -> list[list[str]]:
         model.optimizer.variables,
         model.metrics_variables,
     )
-    return [list(by_name(group)) for group in groups]
+    *names, metrics = (list(by_name(group)) for group in groups)
+    # Under this name they are put back on a skip, but a NaN in them makes no step bad.
+    return [*names, [f"metrics/{name}" for name in metrics]]
 
 
 def _listed(state: Any) -> tuple[list[Any], ...]:

@@ -22,7 +22,7 @@ WEIGHT = "weight"  # an optimizer's updates flow into it
 MOMENT = "moment"  # an optimizer's own state
 BUFFER = "buffer"  # running statistics and counters
 CLOCK = "clock"  # a count of steps, by which the script may pick its batches or name its saves
-METRIC = "metric"  # a scalar that each step replaces, and that may be NaN by design
+METRIC = "metric"  # named so, or a scalar that each step replaces; it may be NaN by design
 # Feeds the next step's loss, like an RNN's state or a clock that picks the data. Always putting
 # it back could repeat the bad batch for ever, so that is done only if it is spoiled.
 CARRY = "carry"
@@ -78,7 +78,8 @@ def find_pairs(
         elif carries is not None:
             pairs.append(Pair(old, new, BUFFER if aside else CARRY))
         elif certain or (aside and (before.shape or knows_loss)):
-            pairs.append(Pair(old, new, BUFFER if direct or before.shape else METRIC))
+            is_metric = not (direct or before.shape) or "metrics" in re.findall(r"\w+", before.name)
+            pairs.append(Pair(old, new, METRIC if is_metric else BUFFER))
     return pairs
 
 

@@ -24,6 +24,7 @@ from nanguard.guard.supervisor import Supervisor
 
 _NAMES = re.compile(r"(^|_)(eval(uate|uation)?|val(id(ate|ation)?)?|test)(_|$)")
 _OF_RESULTS = re.compile(f"{_NAMES.pattern}|loss|metric")
+_IN_KERAS = re.compile(r"[/\\](keras[/\\]src|integrations[/\\]keras)[/\\]")
 _OF_WEIGHTS = re.compile(r"(^|[._])(params?|parameters|model|net|weights|variables)\b")
 
 
@@ -34,6 +35,8 @@ def is_evaluation(parameters: dict[str, Any], args: Sequence[Any]) -> bool:
     if markers.CHECK in markers_in(jaxpr):
         return True
     if len(args) < 2 or not any(is_inexact(each) and not each.shape for each in jaxpr.out_avals):
+        return False
+    if _IN_KERAS.search(jaxpr.jaxpr.debug_info.func_src_info):  # whose integration sees its logs
         return False
     name = parameters["name"]
     return bool(_NAMES.search(name) or (_OF_RESULTS.search(name) and Model.known(args)))

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, PartitionSpec
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import markers_in
 from nanguard.backends.jax._internals import MappedFunction
@@ -27,6 +28,8 @@ def runner_for(mapped: MappedFunction) -> Callable[..., list[Any]] | None:
         return [PartitionSpec(*() if at is None else (*[None] * at, mapped.axis)) for at in axes]
 
     def on_device(*args: Any) -> list[Any]:
+        if _versions.pmap_keeps_its_axis():
+            return jaxpr_as_fun(mapped.jaxpr)(*args)
         given = zip(args, mapped.in_axes, strict=True)
         results = jaxpr_as_fun(mapped.jaxpr)(
             *(a if at is None else a.squeeze(at) for a, at in given)
