@@ -39,8 +39,7 @@ def test_a_metric_that_is_not_finite_gets_its_line_and_costs_no_update():
     y[9] = -1
     incidents = fit(x, y, metrics=[ratio])
     assert incidents[0].diagnosis.line == inspect.getsourcelines(ratio)[1] + 1
-    if keras.backend.backend() != "jax":  # whose adapter takes a metric's total for a buffer
-        assert [each.action for each in incidents] == ["warn"]
+    assert [each.action for each in incidents] == ["warn"]
 
 
 def test_copies_of_a_sample_are_told_apart_only_by_their_neighbours():
