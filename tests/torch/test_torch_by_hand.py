@@ -166,14 +166,18 @@ def test_an_optimizer_that_only_clears_the_gradients(installed):
     assert len(installed) == 2
 
 
-def test_compiled_transforms_and_mode_switches_keep_one_graph(installed):
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler cannot switch modes")
+@pytest.mark.parametrize("replay", [False, True])
+def test_compiled_transforms_and_mode_switches_keep_one_graph(installed, replay):
+    nanguard.install(nanguard.Policy(replay=replay))
+    torch.compiler.reset()
     model = make_model()
     train(model, optim.SGD(model.parameters(), 0.1), batches(2))
 
     @torch.compile(backend="eager", fullgraph=True)
     def slope(x):
         model.eval()
-        return torch.func.grad(lambda each: each.sin().sum())(model(x))
+        return torch.func.grad(lambda each: each.sin().sum())(nn.Identity()(model(x)))
 
     x = batch(0)[0]
     assert_same(slope(x), model(x).cos())

@@ -87,7 +87,7 @@ def _passes() -> Passes | None:
         passes = thread.by_hand = ByHand.passes = None
     elif passes is None or passes.supervisor.run is not run:
         passes = thread.by_hand = Passes(automatic_supervisor(TorchSupervisor))
-    return passes  # type: ignore[no-any-return]
+    return passes
 
 
 def _instances(kind: type) -> list[Any]:

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -39,7 +40,19 @@ from nanguard.backends.torch._protect.step import guarded_step
 from nanguard.backends.torch._ranks import deepspeed  # noqa: F401  (It has a table of its own.)
 from nanguard.backends.torch._ranks.observer import on_new_wrapper
 from nanguard.guard.replay.sandbox import unless_replaying
-from nanguard.patching.patches import Patch, table
+from nanguard.patching.patches import Hook, Patch, around, table
+
+
+def _unless_compiling(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
+    """For methods that a compiled function may call. The compiler reads only the first branch."""
+
+    def call_hook(*args: Any, **kwargs: Any) -> Any:  # It cannot hold `hook`, a bound method.
+        return hook(original, *args, **kwargs)
+
+    def choose(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if versions.is_compiling() else call_hook(*args, **kwargs)
+
+    return around(original, choose)
 
 
 def _model() -> torch.nn.Module:
@@ -163,6 +176,7 @@ PATCHES = table(
             BUFFERS,
             "A batch that the script has dropped may have left NaN in the buffers.",
             _end_epoch,
+            _unless_compiling,
         )
         for name in ("train", "state_dict")
     ),
@@ -173,6 +187,7 @@ PATCHES = table(
             INSTALL,
             "Nothing leads from an optimizer to its model, whose buffers a skip must restore.",
             probe,
+            _unless_compiling,
         )
         for name, probe in _CONSTRUCTORS.items()
     ),

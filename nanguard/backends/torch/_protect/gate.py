@@ -11,12 +11,13 @@ from nanguard.backends.torch import _clip, _internals
 from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._arrays.device import capturing
 from nanguard.backends.torch._explain import interface as explain
-from nanguard.backends.torch._protect import consensus, leniency
+from nanguard.backends.torch._protect import consensus
 from nanguard.backends.torch._protect.backward import scalar
 from nanguard.backends.torch._protect.buffers import keep_others, restore_others
 from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import Ranks, rank
+from nanguard.backends.torch._protect.side_state import leniency
 from nanguard.backends.torch._protect.snapshot import Pairs, Snapshot, copies_of, load
 from nanguard.backends.torch._ranks import engines
 from nanguard.backends.torch._thread import thread

@@ -99,7 +99,8 @@ class ProtectedOptimizer:
         self.attach(optimizer, models)
         vars(optimizer)[_ATTRIBUTE] = self
         peers.add(self)
-        _all[key := next(_serial)] = weakref.ref(self, lambda _: _all.pop(key, None))
+        key = next(_serial)
+        _all[key] = weakref.ref(self, lambda _: _all.pop(key, None))
         _adoptions[0] = key
         self.explainer.start()
 

@@ -159,9 +159,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _kind(tensor: torch.Tensor, seen: _Candidate) -> object:
-    return (
-        id(tensor) if seen.beside_optimizer else (seen.last_pass, isinstance(tensor, nn.Parameter))
-    )
+    return seen.last_pass, isinstance(tensor, nn.Parameter)
 
 
 def _values(tensors: Sequence[torch.Tensor]) -> list[Stats]:

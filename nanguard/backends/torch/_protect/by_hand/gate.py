@@ -151,7 +151,7 @@ class PassGate(Gate):
 
     def measure(self, verify_weights: bool) -> Measurements:
         named = zip(self._trained.names, self.gradients, strict=True)
-        found = [] if self._scaled else [pair for pair in named if pair[1] is not None]
+        found = [] if self._scaled else [(name, g) for name, g in named if g is not None]
         scan = scan_later([name for name, _ in found], [each for _, each in found])
         roots = [each for each in self._roots if each.numel() == 1 and each.is_floating_point()]
         (gradients,), losses = collect([scan], list(map(scalar, roots)))

@@ -112,7 +112,7 @@ def _put_back(copies: list[torch.Tensor], tensors: list[torch.Tensor], is_norm: 
 
 def _statistics(module: nn.Module | None) -> list[torch.Tensor]:
     built = module is not None and _internals.is_built(module)
-    found = list(_internals.own_buffers(module).values()) if built else []
+    found: list[Any] = list(_internals.own_buffers(module).values()) if built else []
     plain = (t for t in found if type(t) is torch.Tensor and t.layout == torch.strided)
     return [
         t.data for t in plain if holds_floats(t) and t.numel() <= _LARGE and not t.is_inference()
