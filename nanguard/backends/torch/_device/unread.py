@@ -33,7 +33,7 @@ class Sent(NamedTuple):
         """It waits for this step alone. The device goes on with what was launched since."""
         if not self.arrival.query():
             self.arrival.synchronize()
-        return self.numbers.tolist()  # type: ignore[no-any-return]
+        return self.numbers.tolist()
 
 
 class UnreadStep(NamedTuple):

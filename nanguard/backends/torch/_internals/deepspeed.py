@@ -87,7 +87,8 @@ def skipping(engine: Any, lower_scale: bool) -> Iterator[None]:
 
     Each release finds an overflow in its own way, and all of them then ask `overflow`.
     """
-    wrapper, kind = engine.optimizer, type(engine.optimizer)
+    wrapper = engine.optimizer
+    kind: Any = type(wrapper)
     with contextlib.ExitStack() as stack:
         if kind.__name__ in _SCALING:
             stack.callback(setattr, wrapper, "overflow", True)

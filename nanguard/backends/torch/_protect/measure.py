@@ -179,7 +179,7 @@ class Reading:
 
     def finish(self, downloads: Iterator[list[float]]) -> MeasuredStep:
         """Takes the values of `vectors`."""
-        results = self._transfer.finish(downloads)
+        results: tuple[list[Any], ...] = self._transfer.finish(downloads)
         for lists, found in zip((self._scan_lists, self._scalar_lists), results, strict=True):
             values = iter(found)
             for each in lists:
