@@ -7,6 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from nanguard.backends.jax import _versions
+
 
 def test_sharded_jit_shard_map_and_pmap():
     script = Path(__file__).with_name("jax_on_devices.py")
@@ -21,6 +25,7 @@ def test_sharded_jit_shard_map_and_pmap():
     }, done.stderr
 
 
+@pytest.mark.skipif(_versions.has_own_pmap(), reason="this pmap is not reported across processes")
 def test_processes_skip_roll_back_and_stop_together():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -28,6 +29,7 @@ Runner = Callable[..., Any]  # gives a call's flat results, or None to leave it 
 RunnerFor = Callable[..., Runner | None]
 
 PROBE_NAME = "nanguard_probe"
+_TRACES_A_JIT = ("trace_to_jaxpr_dynamic", "trace_to_jaxpr")
 _AVAL, _SHARDING = operator.attrgetter("aval"), operator.attrgetter("_sharding")
 
 
@@ -136,6 +138,7 @@ class MappedFunction(NamedTuple):
     devices: Sequence[Any] | None  # None if it is nested, or spans processes
     in_axes: Sequence[int | None]
     out_axes: Sequence[int | None]
+    avals: Sequence[Any]
     donated: Sequence[bool]
 
 
@@ -165,6 +168,7 @@ def on_pmap(
             devices if simple else None,
             info.in_axes,
             info.out_axes,
+            info.avals,
             donated=args[7],
         )
     )
@@ -181,10 +185,15 @@ def equation_here(primitive: Any, params: dict[str, Any]) -> Any:
     return core.new_jaxpr_eqn([], [], primitive, params, set(), source_info_util.current())
 
 
-def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:
-    """Each frame's code and instruction, innermost first, as far out as the enclosing `jit`."""
+def frames_of(eqn: Any, is_outermost: bool = True) -> list[tuple[CodeType, int]]:
+    """Each frame's code and instruction, innermost first, as far out as the enclosing `jit`.
+
+    Older releases go on to whoever first traced that `jit`, who need not be its caller now.
+    """
     traceback = eqn.source_info.traceback
-    return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    frames = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    inside = itertools.takewhile(lambda each: each[0].co_name not in _TRACES_A_JIT, frames)
+    return frames if is_outermost else list(inside)
 
 
 def line_of(code: CodeType, instruction: int) -> int:

@@ -45,6 +45,16 @@ def pmap_keeps_its_axis() -> bool:
     return jax.config.values.get("jax_pmap_no_rank_reduction", True)
 
 
+def as_pmap_returns(array: Any, axis: int | None, devices: Any) -> Any:
+    """The same buffers, without the mesh that would be part of their type in the next call."""
+    parts = {shard.device: shard.data for shard in array.addressable_shards}
+    if axis is None:
+        return parts[devices[0]]
+    sharding = jax.sharding.PmapSharding.default(array.shape, axis, devices)
+    shards = [parts[d] if pmap_keeps_its_axis() else parts[d].squeeze(axis) for d in devices]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+
 def is_high(jaxpr: Any) -> bool:
     """Whether the jaxpr has types that JAX has yet to lower to arrays."""
     return getattr(jaxpr.jaxpr, "is_high", False)

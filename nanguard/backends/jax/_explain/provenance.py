@@ -72,8 +72,9 @@ def _routine(frames: list[tuple[CodeType, int, str | None]]) -> str | None:
 
 def _frames(node: Node) -> Iterator[tuple[CodeType, int, str | None]]:
     """With the function's name, or None for machinery."""
-    for eqn in (node.eqn, *node.callers):
-        for code, at in _internals.frames_of(eqn):
+    chain = node.eqn, *node.callers
+    for eqn in chain:
+        for code, at in _internals.frames_of(eqn, is_outermost=eqn is chain[-1]):
             file = code.co_filename
             hidden = is_own_file(file) or (_is_jax(file) and not _LIBRARY.search(file))
             yield code, at, None if hidden else code.co_name

@@ -49,8 +49,18 @@ def runner_for(mapped: MappedFunction) -> Callable[..., list[Any]] | None:
         donate_argnums=[at for at, donated in enumerate(mapped.donated) if donated],
     )
     places = [jax.sharding.NamedSharding(mesh, each) for each in in_specs]
-    # `pmap` takes arguments from any device, while `jit` refuses those that are elsewhere.
-    return lambda *args: run(*map(_placed, args, places))
+    try:
+        jax.eval_shape(run, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in mapped.avals))
+    except Exception:  # as where it has been traced for arrays of another mesh
+        _say_unreported()
+        return None
+
+    def call(*args: Any) -> list[Any]:
+        # `pmap` takes arguments from any device, while `jit` refuses those that are elsewhere.
+        results = zip(run(*map(_placed, args, places)), mapped.out_axes, strict=True)
+        return [_versions.as_pmap_returns(each, at, mapped.devices) for each, at in results]
+
+    return call
 
 
 def _placed(array: Any, sharding: Any) -> Any:
@@ -61,6 +71,6 @@ def _placed(array: Any, sharding: Any) -> Any:
 @functools.cache
 def _say_unreported() -> None:
     say(
-        f"in JAX {jax.__version__}, a pmap that is nested or spans processes skips bad updates, "
-        "but they are not reported, and other state is not put back. JAX 0.8 has no such limit"
+        f"in JAX {jax.__version__}, this pmap skips bad updates, but they are not reported, and "
+        "other state is not put back. JAX 0.8 has no such limit"
     )
