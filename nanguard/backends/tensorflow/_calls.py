@@ -70,8 +70,8 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     step = TrainingCall.running()
     if step is not None and not step.watched and _must_run_eagerly(facts):
         return _run_eagerly(step.call)
-    if step is not None and facts.goals:
-        step.last_graph = function.graph, [*args[0], *function.captured_inputs]
+    if step is not None and facts.goals and args:
+        step.last_graph = function, args[0]
     with tracing.log_paused() if facts.targets else contextlib.nullcontext():
         _before_graph(facts)
         try:

@@ -52,7 +52,7 @@ class TrainingCall(StepCall):
         self._random = self._random_state() if info and self.replayable else None
         self._logged: LoggedStep | None = None
         self._metrics: list[Written] = []
-        self.last_graph: tuple[Any, Sequence[Any]] | None = None  # with its inputs
+        self.last_graph: tuple[Any, Sequence[Any]] | None = None  # a trace and its inputs
         self._first_steps: dict[ProtectedVariables, int] = {}
         self._start: dict[int, tuple[Any, Any]] = {}  # variables, and their earlier values
         self._graphs: list[GraphFacts] = []
@@ -91,7 +91,7 @@ class TrainingCall(StepCall):
         self._graphs.append(facts)
         supervisor = next(iter(facts.targets)).supervisor
         role = Role.LOSS if facts.differentiates else Role.GRADIENT
-        self._logged = tracing.logged_step(supervisor, [(role, self.call[1:])], facts.targets)
+        self._logged = tracing.logged_arguments(supervisor, role, self.call, facts.targets)
         if not facts.differentiates:  # it only applies what it is given
             source = cast(TrainingCall | None, local.eager_pass.source)
             self.replayable = source is not None and source.replayable
@@ -190,15 +190,16 @@ class TrainingCall(StepCall):
             xla=False,
             exact=False,
             supervisor=supervisor,
-            logged=self._logged or tracing.logged_step(supervisor, [(Role.LOSS, self.call[1:])]),
+            logged=self._logged or tracing.logged_arguments(supervisor, Role.LOSS, self.call),
             mark=mark,
         )
 
     def _as_compiled(self, target: ProtectedVariables) -> tuple[Any, ...] | None:
-        facts = self.last_graph and facts_of(self.last_graph[0])
-        if not (self.last_graph and facts and target in facts.goals):
+        function, inputs = self.last_graph or (None, ())
+        facts = function and facts_of(function.graph)
+        if not (function and facts and target in facts.goals):
             return None
-        return *self.last_graph, facts.goals[target], facts.xla
+        return function.graph, [*inputs, *function.captured_inputs], facts.goals[target], facts.xla
 
     def _random_state(self) -> RandomState:
         return (self._info or StepInfo(self.call.function)).random_state(*self.call[1:])

@@ -23,7 +23,7 @@ _PACKAGES = {
     **dict.fromkeys(("jax", "optax", "flax", "equinox"), "jax"),
     **dict.fromkeys(("dynet", "_dynet"), "dynet"),
     "torch": "torch",
-    "tensorflow": "tensorflow",
+    **dict.fromkeys(("tensorflow", "tf_keras"), "tensorflow"),
 }
 
 

@@ -65,7 +65,8 @@ class GuardCallback(Callback):
         supervisor = supervisor_of(self.guard)
         supervisor.poll()
         supervisor.raise_postponed()
-        link_of(self.model).logs.end()
+        if (watch := link_of(self.model).logs) is not None:  # `uninstall` may have come between
+            watch.end()
         if logs is not None:
             logs.update(supervisor.counters())
 

@@ -77,7 +77,8 @@ class EagerLog:
             self.values.bind(tensor, value)
         if caller.custom is not None:
             self._forwards[caller.custom[1]] = record
-        if caller.graph is not None and all(each is not None for each in inputs):
+        matters = caller.taping or caller.stack.backward or not record.finite
+        if caller.graph is not None and matters and all(each is not None for each in inputs):
             self._look_inside(call._replace(inputs=inputs), place, caller.graph)
         return record
 

@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import notices, tracing
+from nanguard.backends.tensorflow._explain.flight.selection import TensorId
 from nanguard.backends.tensorflow._internals import recording as internals
 from nanguard.core.incident import Diagnosis
 from nanguard.core.measurements import Fault, Measurements, Role
@@ -137,7 +138,7 @@ def _from_log(supervisor: Supervisor, evidence: Evidence) -> Replayable | None:
         goals = [each for each in goals if tf.is_tensor(each)] or [log.bad_read]
     for entry in everything.logged[-_LATEST:]:
         if evidence.is_at(entry.caller.stack.site):
-            goals += filter(None, [*entry.inputs, *entry.outputs])
+            goals += [TensorId(each) for each in (*entry.inputs, *entry.outputs) if each]
     step = tracing.logged_step(supervisor, [(Role.LOSS, goals)])
     if step is None or not step.goals:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 import weakref
@@ -17,11 +18,13 @@ from nanguard.backends.tensorflow._step.variables import is_inexact
 from nanguard.backends.tensorflow._step.writes import Written
 from nanguard.core.measurements import Fault, Measurements, Role, scalar_faults
 from nanguard.core.scan import measure
-from nanguard.core.sites import is_own_file
+from nanguard.core.sites import is_own_file, is_user_file
+from nanguard.diagnosis import limits
 from nanguard.diagnosis.blame import find_origins, looks_deliberate
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
+from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
 
 # Given a supervisor, variables with their values at the start, and `ReplayPlan.mark`.
@@ -56,9 +59,9 @@ def on_read(original: Any, tensor: Any) -> Any:
 
 
 def _is_the_scripts() -> bool:
-    """Whether the read, above the hook and TensorFlow's own frames, is not nanguard's."""
+    """Whether the read, above the hook and the libraries' frames, is not nanguard's."""
     frame: Any = sys._getframe()
-    for inside in (is_own_file, lambda file: "tensorflow" in file and not is_own_file(file)):
+    for inside in (is_own_file, lambda file: not (is_user_file(file) or is_own_file(file))):
         while frame.f_back is not None and inside(frame.f_code.co_filename):
             frame = frame.f_back
     return not is_own_file(frame.f_code.co_filename)
@@ -71,14 +74,21 @@ def _notice_read(log: Any, tensor: Any, number: float) -> None:
         return
     with tracing.log_paused():
         step = tracing.logged_step(supervisor, [(Role.LOSS, tensor)])
-        if step is None or not step.is_evaluation() or (trace := step.trace) is None:
-            return
-        origins = find_origins([value for _, value in trace.targets if value.marks is not None])
-        if not origins or (math.isinf(number) and looks_deliberate(origins[0])):
+        if step is None or not step.is_evaluation() or (math.isinf(number) and _is_mask(step)):
             return
     log.silence()
     faults = scalar_faults(Role.CHECK, "the value", number)
     supervisor.notice(_HEADLINE, Measurements(faults=faults), step)
+
+
+def _is_mask(step: Replayable) -> bool:
+    """Whether an infinity was meant, as the least of some masked scores is."""
+    slow = functools.partial(say, "looking for the origin of an infinite value")
+    with contextlib.suppress(limits.Abandoned), limits.limited(slow):
+        targets = trace.targets if (trace := step.replay()) else ()
+        origins = find_origins([value for _, value in targets if value.marks is not None])
+        return not origins or looks_deliberate(origins[0])
+    return True
 
 
 def is_keras_own(function: Any) -> bool:

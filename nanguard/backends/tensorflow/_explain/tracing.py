@@ -152,9 +152,25 @@ def logged_step(
     return LoggedStep(log, goals, targets, supervisor.warn_on_error)
 
 
+def logged_arguments(
+    supervisor: Supervisor, role: Role, call: FunctionCall, targets: Iterable[UpdateTarget] = ()
+) -> LoggedStep | None:
+    """The eager operations behind a compiled call's tensors. Most often there are none."""
+    log = _flight() and _flight().current()
+    if log is None or not any(each.entries for each in log.stretches()):
+        return None
+    with contextlib.suppress(TypeError):  # a dict whose keys cannot be sorted
+        flat = tf.nest.flatten(call[1:], expand_composites=True)
+        tensors = [each for each in flat if isinstance(each, tf.Tensor | tf.Variable)]
+        return logged_step(supervisor, [(role, tensors)], targets)
+    return None
+
+
 def note_update(target: UpdateTarget) -> None:
     if (log := _flight() and _flight().current()) is not None:
         log.note_update(target.places)
+    else:
+        start_log()
 
 
 class EagerUpdate:
@@ -164,18 +180,20 @@ class EagerUpdate:
         self.update = dataclasses.replace(update, run=self._run)
         self._target, self._given, self._checked = target, update, checked
         self._log = current_log()
+        # Replicas share the log, and the next one begins its pass while this one waits here.
+        self._pauses = 0 if tf.distribute.has_strategy() else 1
         self._step = target.tracker.step
         self._logged: LoggedStep | None = None
 
     def __enter__(self) -> EagerUpdate:
         if self._log is not None:
-            self._log.pauses += 1
+            self._log.pauses += self._pauses
         return self
 
     def __exit__(self, *error: object) -> None:
         self.update = self._given  # which ends a cycle that would keep the gradients alive
         if self._log is not None:
-            self._log.pauses -= 1
+            self._log.pauses -= self._pauses
             self._log.note_update(self._target.places)
 
     def on_bad_step(self) -> None:

@@ -27,8 +27,8 @@ from nanguard.reporting.failures import WarnOnError
 _MOST_IDLE, _MOST_TRAINING, _MOST_ELEMENTS = 2_000, 50_000, 16 << 20
 _MOST_IN_A_PASS = 200_000
 _MOST_LOOKS = 16
-# Outside training, operations that come faster than this would be slowed by a tenth.
-_SHORTEST_SECONDS = 60e-6
+# Outside training, operations that come faster than this would be slowed too much.
+_SHORTEST_SECONDS = 30e-6
 _SUMMARIES = frozenset({"Mean", "Sum", "RealDiv", "Sqrt"})
 _OPAQUE = (tf.resource, tf.variant, tf.string)
 _UNKNOWN_LINE = Stack()
@@ -166,7 +166,8 @@ class FlightLog:
         if graph is not None:
             if not graph.building_function:  # a v1 graph, where nothing will run eagerly
                 self.rest()
-            return outputs and list(outputs)  # The next callback gets what this one returns.
+            # The next callback gets what this one returns.
+            return None if outputs is None else list(outputs)
         if self.pauses:
             return None
         try:
@@ -195,7 +196,7 @@ class FlightLog:
         return None
 
     def rest(self) -> None:
-        """Forgets all, and stops until the next tape opens."""
+        """Forgets all, and stops until the next tape or compiled update."""
         callbacks = internals.thread_state().op_callbacks
         if self in callbacks:
             callbacks.remove(self)
