@@ -202,7 +202,7 @@ def test_paused_operations_are_left_out():
 
 @pytest.mark.own_failure
 def test_a_broken_recorder_costs_one_warning_and_blames_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(eager, "read_stack", lambda frame: 1 / 0)
+    monkeypatch.setattr(eager, "add_call", lambda *_: 1 / 0)
     with caplog.at_level(logging.WARNING, "nanguard"), TensorFlowRecorder() as recorder:
         gradient = gradient_of(tf.square, tf.constant([3.0]))
 

@@ -65,13 +65,18 @@ def trace_session(
 
 def failed_op(graph: tf.Graph, error: Any) -> tf.Operation | None:
     """For an operation within a branch, which the error only names, the conditional around it."""
-    named = re.search(r"\{\{node (\S+?)\}\}", error.message)
-    name = named[1] if named else ""
-    while name and error.op is None:
-        with contextlib.suppress(KeyError, ValueError):
-            return graph.get_operation_by_name(name)
-        name = name.rpartition("/")[0]
-    return error.op
+    names = re.findall(r"\[\[(?:\{\{node )?([^\]} ]+)", error.message)
+    for name in () if error.op is not None else names:
+        while name:
+            with contextlib.suppress(KeyError, ValueError):
+                return graph.get_operation_by_name(name)
+            name = name.rpartition("/")[0]
+    if error.op is not None or names[:1] != ["Assert"]:
+        return error.op
+    guards = [op for op in graph.get_operations() if op.name.endswith("AssertGuard")]
+    guards = [op for op in guards if "nanguard" not in op.name]
+    quoted = [op for op in guards if any(f"({it.name})" in error.message for it in op.inputs)]
+    return next(iter(quoted), guards[0] if len(guards) == 1 else None)
 
 
 def trace_failure(session: Any, feed: Mapping[Any, Any], failed: tf.Operation) -> Trace | None:
