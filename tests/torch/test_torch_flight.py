@@ -191,7 +191,7 @@ def test_no_sample_is_given_where_the_rows_are_in_another_order():
     data = TensorDataset(table(-1))
     for found in (
         fit(DataLoader(data, 8, collate_fn=by_size)),
-        fit(DataLoader(data, 8), lambda x: x[torch.arange(8).roll(1)].log()),
+        fit(DataLoader(data, 8), lambda x: x[torch.arange(8).roll(1), :].log()),
     ):
         assert found.samples is None and "samples 24, 25, 26, 27, 28" in found.detail
     assert fit(DataLoader(TensorDataset(table(NAN)), 8, collate_fn=by_size)).samples == [27]
@@ -287,7 +287,8 @@ def test_reading_a_bad_training_loss_is_no_incident_of_its_own():
 
 
 def test_the_log_holds_no_activation_no_model_and_few_batches():
-    _, model, _optimizer = linear()
+    _, model, optimizer = linear()
+    train(model, optimizer, batches(1))
     other, held = nn.Linear(4, 2), []
     with torch.no_grad():
         gone = [weakref.ref(other(positive())), weakref.ref(other)]

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-# A unit of credit is about 1.5 microseconds of the recorder's own work.
-_MOST = 40_000
-_PER_SECOND = 20_000  # 3% of the time
+# A unit of credit is about 3 microseconds of the recorder's own work. It is earned by the
+# thread's own time, since waiting for a busy machine does not make the recorder cheaper.
+_MOST = 24_000
+_PER_SECOND = 10_000  # 3% of the time
 _PER_UPDATE = 1_000  # so that a step of up to 300 calls is always logged
 _TO_WAKE = _MOST // 4
 _LEAST = 64
@@ -21,7 +22,7 @@ class Pace:
 
     def __init__(self) -> None:
         self.credit = _MOST
-        self._since = time.perf_counter()
+        self._since = time.thread_time()
         self._ran_out = self._ran_out_before = False  # since the last update, and the one before
 
     def may_go_on(self) -> bool:
@@ -50,7 +51,7 @@ class Pace:
         self.credit = _MOST
 
     def _earn(self) -> int:
-        now = time.perf_counter()
+        now = time.thread_time()
         if earned := int((now - self._since) * _PER_SECOND):
             self.credit, self._since = min(_MOST, self.credit + earned), now
         return self.credit

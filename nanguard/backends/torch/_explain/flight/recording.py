@@ -19,7 +19,7 @@ from nanguard.backends.torch._explain.flight.loaders import Batches
 from nanguard.backends.torch._explain.flight.state import PLAIN, RandomSources, State
 from nanguard.backends.torch._internals import flight as internals
 from nanguard.backends.torch._internals import versions
-from nanguard.guard.replay.log import Entry, Frames, Log, Outside, Result, frames_from
+from nanguard.guard.replay.log import MOST_BYTES, Entry, Frames, Log, Outside, Result, frames_from
 from nanguard.guard.replay.pace import Pace, at_next_line
 from nanguard.guard.replay.sandbox import RandomState
 from nanguard.patching.tracebacks import hide_own_frames
@@ -104,6 +104,7 @@ class Flight(TorchFunctionMode):
     def after_update(self, may_run: bool) -> None:
         self.updated, self.failed, self.noticed = self.log.count, None, False
         self.updates += 1
+        self.log.most_bytes = MOST_BYTES
         self.harmless_reads.clear()
         self.awake = self.pace.after_update(self.awake) and may_run
 
@@ -186,7 +187,7 @@ class Flight(TorchFunctionMode):
 
     def _may_go_on(self) -> bool:
         if not self.pace.may_go_on():
-            recent = self.log.entries[-256:]
+            recent = (each for each in self.log.all_entries() if each.number >= self.updated)
             self.slept_in_evaluation = not any(
                 each.state.grad and each.kind & (kinds.MODULE | kinds.BACKWARD) for each in recent
             )
