@@ -96,7 +96,9 @@ class InputTypes:
             if len(self._last) > 16:
                 self._last.clear()
             avals = infer(fun, debug, args)
-            if all(isinstance(each, np.ndarray | ArrayImpl | int | float) for each in args):
+            if all(
+                isinstance(each, np.ndarray | np.generic | jax.Array | int | float) for each in args
+            ):
                 self._last[len(args)] = key, avals
         elif len(arrays) < len(args):
             pairs = zip(args, avals, strict=True)

@@ -77,7 +77,7 @@ class JaxSupervisor(UpdateSupervisor):
         differentiate = jax.value_and_grad(fun, argnums, has_aux, **options)
         # `guard.grad(f)` is often written inside the step, with a new closure each time.
         inner = getattr(fun, "func", fun)
-        key = getattr(inner, "__code__", type(inner))
+        key: Any = getattr(inner, "__code__", type(inner))
         transform = self._hand_written.get(key) or self._hand_written.setdefault(
             key, GuardedTransform(self)
         )

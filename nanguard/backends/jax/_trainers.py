@@ -17,7 +17,8 @@ __all__ = ["holding_stops", "show_scale", "user_guarded"]
 def holding_stops() -> Iterator[list[NonFiniteError]]:
     """Collects the stops of its body without raising them, so that a step returns its state."""
     before = thread.held_stops
-    thread.held_stops = stops = []
+    stops: list[NonFiniteError] = []
+    thread.held_stops = stops
     try:
         yield stops
     finally:

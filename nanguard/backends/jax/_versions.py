@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
-from jax._src import api, config, core, distributed, pjit
 
 from nanguard.patching.versions import Releases
+
+# Importing JAX has loaded these. If a later release moves one, the wrapper must still load.
+_PRIVATE = ("api", "config", "core", "distributed", "pjit")
+api, config, core, distributed, pjit = (
+    cast(Any, sys.modules.get(f"jax._src.{n}")) for n in _PRIVATE
+)
 
 RELEASES = Releases("JAX", jax.__version__, (0, 4, 30), (0, 12))
 OLDEST_HOOKED = (0, 6)
@@ -108,6 +114,8 @@ def is_split_by_type(aval: Any) -> bool:
 
 def is_distributed() -> bool:
     """Whether `jax.distributed.initialize` has run. Asking for the process count starts devices."""
+    if hasattr(jax.distributed, "is_initialized"):  # from 0.5
+        return jax.distributed.is_initialized()
     return distributed.global_state.client is not None
 
 
@@ -115,7 +123,7 @@ def named_axes() -> tuple[Any, ...]:
     """The axes of every `pmap`, `shard_map` and named `vmap` that is tracing."""
     if hasattr(core, "unsafe_get_axis_names"):
         return tuple(core.unsafe_get_axis_names())
-    frames = core.thread_local_state.trace_state.axis_env  # until 0.4.36
+    frames = () if RELEASES.at_least(0, 4, 36) else core.thread_local_state.trace_state.axis_env
     return tuple(each.name for each in frames if each.name is not core.no_axis_name)
 
 
@@ -165,7 +173,8 @@ class _BorrowedContext:
 make_user_context = getattr(jax, "make_user_context", _BorrowedContext)
 
 
-outside_any_trace = core.eval_context
+def outside_any_trace() -> contextlib.AbstractContextManager[object]:
+    return core.eval_context()
 
 
 def transfers_allowed() -> contextlib.AbstractContextManager[object]:

@@ -93,10 +93,8 @@ class Program:
     def head(self, losses: Sequence[float]) -> np.ndarray:
         """The host's state as one array, which is one transfer. int32 travels as its bits."""
         total = (rules.mean_loss(losses) or 0.0) * len(losses) if losses else 0.0
-        numbers, counts = (
-            [total * math.inf if abs(total) > journal.LARGEST else total, len(losses)],
-            [],
-        )
+        numbers = [total * math.inf if abs(total) > journal.LARGEST else total, len(losses)]
+        counts: list[int] = []
         for optimizer in self.layouts:
             tracker = optimizer.tracker
             numbers += decision.flatten(tracker.state)
@@ -174,7 +172,7 @@ class Program:
     def _weights(self, optimizer: ProtectedOptimizer) -> dict[str, int]:
         """The optimizer's weights by name, as places in `state`."""
         gates = [gate for gate in self.plan.all_gates() if gate.tag.optimizer is optimizer]
-        names, owners, found = {}, {gate.node for gate in gates}, {}
+        owners, names, found = {gate.node for gate in gates}, dict[Any, str](), dict[str, int]()
         for gate in gates:
             names.update(zip(gate.given.params, gate.tag.update_names, strict=False))
         mine = [

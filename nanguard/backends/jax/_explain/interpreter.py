@@ -153,7 +153,7 @@ class Interpreter:
         for side, (data, other) in enumerate((values[:2], values[1::-1])):
             if data.learned or not _is_parameter(other):
                 continue
-            numbers = node.params.get("dimension_numbers")
+            numbers: Any = node.params.get("dimension_numbers")
             if node.op == "dot_general":
                 taken = {*numbers[0][side], *numbers[1][side]}
                 free = (at for at in range(len(data.shape)) if at not in taken)

@@ -29,7 +29,7 @@ class Level(NamedTuple):
     place: Place
     values: Values  # as far as the level has been run
     loop: Node | None = None
-    index: int = 0  # in what the loop scans over
+    position: int = 0  # in what the loop scans over
     is_first: bool = True
 
 
@@ -117,7 +117,8 @@ def entering(
         for at, each in enumerate(inner.args)
         if is_inexact(each) and not measure(each).finite and comes_from_outside(at)
     ]
-    graph, found = outer.plan.graph, [None] * len(inner.args)
+    graph = outer.plan.graph
+    found: list[Any] = [None] * len(inner.args)
     needed = _made_since_last_update(outer, [slots[at] for at in bad])
     nodes = [node for node in graph.nodes if not needed.isdisjoint(node.outs)]
     given = dict(zip(graph.ins, leaves, strict=True))
@@ -130,7 +131,7 @@ def entering(
         if at < len(slots) - scanned:
             found[at] = whole
         elif whole.value.producer is not None:  # Plain data is best named by itself, as a batch.
-            found[at] = interpreter.item(loop, whole, inner.index, inner.place)
+            found[at] = interpreter.item(loop, whole, inner.position, inner.place)
     return found
 
 

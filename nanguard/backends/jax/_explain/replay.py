@@ -143,7 +143,7 @@ class ProgramReplay(Replayable):
     def rerun(self, trial: Trial) -> Trace | None:
         if not self._arose_earlier():
             program = retraced(self.program, self.args, trial)
-            return program and replace(self, program=program).replay()
+            return None if program is None else replace(self, program=program).replay()
         calls = self._repeatable()
         for at, call in enumerate(calls):
             if call.program is not None:

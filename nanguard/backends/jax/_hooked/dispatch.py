@@ -249,7 +249,7 @@ def _losses_so_far(
 
     That one stays on the device where it can, in its call's record.
     """
-    losses = []
+    losses: list[float] = []
     for supervisor in program.supervisors:
         taken = supervisor.observed.take(supervisor)
         losses += taken

@@ -27,11 +27,12 @@ class Model:
 
     _by_weight: ClassVar[weakref.WeakValueDictionary[int, Model]] = weakref.WeakValueDictionary()
     _weight: weakref.ref[Any] | None = None
+    _id = 0
 
     def follow(self, weight: Any) -> None:
         """Takes one of the arrays that an update has returned."""
-        if self._weight is not None:
-            self._by_weight.pop(self._id, None)
+        if self._by_weight.get(self._id) is self:
+            del self._by_weight[self._id]
         self._weight, self._id = weakref.ref(weight), id(weight)
         self._by_weight[self._id] = self
 

@@ -134,7 +134,8 @@ class Groups:
     def count(self, values: Values) -> Any:
         """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
         join = dict(self._join)  # What a branch makes must not be seen outside it.
-        places, rows = [], []
+        places: list[int] = []
+        rows = []
         small: list[tuple[Any, list[_Member]]] = []  # the kinds of runs, to be counted together
 
         def count_small() -> None:

@@ -153,7 +153,7 @@ class Decided(Gate):
 
     result_faults = dead_weights
 
-    def sanitize(self, *_: float) -> None:
+    def sanitize(self, *_: float, **__: float) -> None:
         pass
 
     scale_gradients = prepare_undo = undo = sanitize
