@@ -169,6 +169,8 @@ def _is_a_count(value: Value) -> bool:
         source = maker.inputs[0]
         maker = source.producer
     maker = _maker(value)
+    if maker and maker.op in ("div", "mul") and maker.inputs[-1].role == "constant":
+        return _is_a_count(maker.inputs[0])  # shared out among devices
     summed = maker is None or maker.op in ("sum", "constant", "sub")
     return source.dtype is None or (summed and not value.learned)
 

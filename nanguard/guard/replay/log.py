@@ -66,7 +66,7 @@ class Outside:
     __slots__ = ("array", "earlier", "facts", "held")
 
     def __init__(self, array: Any, held: bool, facts: Any, earlier: Result | None) -> None:
-        self.array = weakref.ref(array)
+        self.array: Callable[[], Any] = weakref.ref(array)
         self.held = array if held else None
         self.facts = facts
         self.earlier = earlier
@@ -129,7 +129,7 @@ class Log:
 
     def refer(self, value: Any, depth: int = 0) -> Any:
         """What an entry keeps for an argument. `resolve` is the inverse."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS:
             return value
         if issubclass(kind, self._array_type):
@@ -157,7 +157,7 @@ class Log:
 
     def paths_in(self, value: Any, depth: int = 0) -> list[tuple[tuple[Any, ...], Any]]:
         """Each array, with the keys that lead to it."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS:
             return []
         if issubclass(kind, self._array_type):

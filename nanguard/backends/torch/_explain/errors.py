@@ -48,7 +48,7 @@ class _CheckReplay(LogReplay):
     error: BaseException
 
     def recorded(self) -> Trace | None:
-        return self.player and self.player.trace()
+        return self.player.trace() if self.player else None
 
     def new_player(self, *args: Any) -> StepPlayer:
         from nanguard.backends.torch._explain.replay.traced import CheckPlayer

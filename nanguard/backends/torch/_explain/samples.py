@@ -149,7 +149,7 @@ def _blame_data_set(diagnosis: Diagnosis, dataset: Any, index: int) -> Diagnosis
             sample = _fetch(dataset, index)
         recorder.target(Role.LOSS, sample)
     trace = recorder.result()
-    found = _if_born(trace and diagnose(trace))
+    found = _if_born(diagnose(trace) if trace else None)
     if found is None and events:
         with _unnoticed(dataset):
             found = _if_born(explain_in("numpy", dataset.__getitem__, (index,), {}))

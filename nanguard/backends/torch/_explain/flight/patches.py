@@ -36,7 +36,7 @@ def _use_model() -> None:
 
 def _load() -> None:
     with torch.device("cpu"):
-        list(torch.utils.data.DataLoader([0], generator=torch.Generator()))  # type: ignore[arg-type]
+        list(torch.utils.data.DataLoader([0], generator=torch.Generator()))
 
 
 def _warn() -> None:

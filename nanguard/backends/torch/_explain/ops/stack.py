@@ -44,7 +44,9 @@ def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = 
     """
     if start is None or start.f_code is internals.ENGINE_CALL:
         return EMPTY
-    stack, frames, installed = Stack(), [], []
+    stack = Stack()
+    frames: list[FrameType] = []
+    installed: list[FrameType] = []
     frame: FrameType | None = start
     while frame is not None and (code := frame.f_code) is not internals.ENGINE_CALL:
         if code is replayed_call.__code__:

@@ -97,10 +97,10 @@ class Tape:
     ) -> Record:
         """Records what ran unseen. With `forward`, it is that operation's derivative."""
         values = [*map(self.operands.read, inputs), *(forward.outputs if forward else ())]
-        place = Place("backward", None, forward and forward.module)
+        place = Place("backward", None, forward.module if forward else None)
         if forward is None:
             place = self.locator.locate(read_stack(caller, self.locator.outer))
-        where = {"phase": place.phase, "site": place.site, "module": place.module}
+        where: dict[str, Any] = {"phase": place.phase, "site": place.site, "module": place.module}
         operands = [None] * len(values)
         record = self.trace.record(
             "other", values, operands, outputs, name=name, forward=forward, **where

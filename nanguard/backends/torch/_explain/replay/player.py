@@ -180,7 +180,7 @@ class Player:
                 module.train(entry.state.training)
             # A subclass's own `__call__` ran outside the entry.
             return functools.partial(torch.nn.Module.__call__, module)
-        return function  # type: ignore[no-any-return]
+        return function
 
     def _whole_layers(self, entry: Entry) -> contextlib.AbstractContextManager[object]:
         inner = function_of(entry).modules() if entry.kind == kinds.MODULE else ()

@@ -45,7 +45,7 @@ class StepPlayer(Player):
         self._named: dict[int, str] = {}
 
     def trace(self) -> Trace | None:
-        trace = self.recorder and self.recorder.result()
+        trace = self.recorder.result() if self.recorder else None
         if trace is not None:
             trace.inexact = trace.inexact or self.doubt
         return trace
