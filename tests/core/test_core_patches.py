@@ -9,6 +9,7 @@ import types
 import pytest
 
 from nanguard.guard.replay import sandbox
+from nanguard.guard.replay.effects import StepEffects
 from nanguard.patching import patches
 from nanguard.patching.patches import Moment, Patch, table
 
@@ -134,3 +135,19 @@ def test_the_sandbox_silences_its_own_thread_alone(capsys):
         go.set()
         other.join()
     assert (capsys.readouterr().out, sys.stdout) == ("live\n", stream)
+
+
+def test_a_step_may_name_a_class_of_the_users_own_metaclass():
+    class Meta(type):
+        pass
+
+    class Layer(metaclass=Meta):
+        pass
+
+    def step(state):
+        state.layer = Layer()
+
+    state = Layer()
+    with StepEffects(step, [state]).preserved():
+        step(state)
+    assert vars(state) == {}

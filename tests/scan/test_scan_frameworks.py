@@ -72,6 +72,20 @@ def test_the_frameworks_own_operations_give_the_same_figures(framework, dtype):
         assert_figures(row, exact_figures(array))
 
 
+def test_tensorflow_scans_healthy_tensors_in_three_operations_each():
+    from tensorflow.python.framework import op_callbacks
+
+    tensors, ran = [tf.ones((3, 4)) for _ in range(20)], []
+    tf_arrays.scan_by_operations(tensors[:1])
+    op_callbacks.add_op_callback(note := lambda kind, *_, **__: ran.append(kind))
+    try:
+        found = tf_arrays.scan_by_operations(tensors)
+    finally:
+        op_callbacks.remove_op_callback(note)
+    assert found == [pytest.approx((0, 0, 0, 1.0, 12**0.5))] * 20
+    assert len(ran) <= 3 * 20 + 1
+
+
 def test_jax_models_and_states():
     bad = jnp.asarray(VALUES)
     linear = eqx.nn.Linear(2, 2, key=jax.random.key(0))

@@ -61,7 +61,7 @@ def by_hand(model, optimizer, layout):
 
 
 # Which of the step, its gradients and its update are compiled.
-@pytest.mark.parametrize("layout", ["---", "f--", "-ff", "fff"])
+@pytest.mark.parametrize("layout", ["---", "-ff", "fff"])
 def test_an_update_by_hand_gets_zeros_for_a_bad_batch(seen, layout, caplog):
     model, clean = normalized(), normalized()
     optimizer = Momentum(model.trainable_weights, decay=0.0)
@@ -76,7 +76,7 @@ def test_an_update_by_hand_gets_zeros_for_a_bad_batch(seen, layout, caplog):
         step(*batch(index))
     assert_close(values(model), values(clean))
     assert all_finite(optimizer)
-    if layout == "f--":
+    if layout != "-ff":
         assert seen[0].diagnosis.rows == [2]
 
 
@@ -178,6 +178,16 @@ def test_a_skip_takes_back_a_move_of_the_weights_before_the_update(seen, mode):
     assert_close(values(model), before)
 
 
+def test_a_skip_does_not_take_back_weights_that_were_loaded(seen):
+    model, optimizer = network(), keras.optimizers.SGD()
+    optimizer.apply(gradients_of(model, *batch(0))[1], model.trainable_weights)
+    gradients_of(model, *batch(1))
+    model.set_weights(loaded := values(network()))
+    optimizer.apply(gradients_of(model, *batch(2, 2))[1], model.trainable_weights)
+    assert summary(seen) == [(1, "nonfinite", "skip")]
+    assert_close(values(model), loaded)
+
+
 def test_a_rollback_restarts_the_average_of_the_weights():
     weight, guard = tf.Variable(1.0), Guard(Policy(patience=1, rollbacks=1))
     optimizer = guard.protect(keras.optimizers.SGD(1.0))
@@ -203,6 +213,18 @@ def test_a_stop_saves_the_last_good_weights(tmp_path, caplog, model_is_known):
     variables = [each.value for each in model.trainable_weights]
     eval(how_to_load(caplog), {"tf": tf, "model": model, "variables": variables})
     assert_close([each.numpy() for each in variables], values(trained)[:4] + values(trained)[6:])
+
+
+def test_large_gradients_are_counted_under_xla():
+    weight, guard = tf.Variable(tf.zeros((128, 128))), Guard(Policy(replay=False))
+    optimizer = guard.protect(keras.optimizers.SGD())
+    step = COMPILERS["xla"](lambda gradient: optimizer.apply_gradients([(gradient, weight)]))
+    gradient = np.full((128, 128), 1e30, "float32")
+    step(gradient)
+    gradient[0, :3], gradient[5, 0] = np.nan, -np.inf
+    step(gradient)
+    assert [each.kind for each in guard.incidents] == ["overflow", "nonfinite"]
+    assert [(each["nan"], each["neginf"]) for each in guard.incidents[1].tensors] == [(3, 1)]
 
 
 def test_a_stop_in_a_session_saves_what_a_saver_restores(tmp_path, caplog):

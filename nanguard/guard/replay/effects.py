@@ -115,7 +115,8 @@ class StepEffects:
                 self._objects.append(vars(value))
         elif classes := [vars(each) for each in kind.__mro__ if _is_user_class(each)]:
             self._classes += classes
-            self._objects.append(getattr(value, "__dict__", {}))
+            if not isinstance(value, type):  # of the user's metaclass: its table is read-only
+                self._objects.append(getattr(value, "__dict__", {}))
         elif kind is SimpleNamespace:
             self._objects.append(vars(value))
 

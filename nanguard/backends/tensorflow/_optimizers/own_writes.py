@@ -58,7 +58,7 @@ def mend(found: Pass, kept: Iterable[_Kept]) -> None:
 def _note_moved_weight(found: Pass, variable: Any) -> None:
     """A step such as SAM's moves the weights before its update, and a skip has to undo that."""
     if dispatch.protected and found.origin is not None and not _internals.exporting():
-        found.note_write(Written(variable, "", Kind.METRIC))
+        found.note_write(Written(variable, "", Kind.WEIGHT))
 
 
 def _is_untaped_statistic(found: Pass, variable: Any) -> bool:

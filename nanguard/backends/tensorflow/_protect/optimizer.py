@@ -190,7 +190,7 @@ class ProtectedVariables:
         variables = [*self.updated(), *self.buffers.values()]
         snapshot.restore(self.store, variables, cast(snapshot.Snapshot, saved))
         if self.store is EAGER:  # A session's averages are among its buffers.
-            side_state.restart_averages(self.named_variables)
+            side_state.restart_averages([*self.named_variables, *self.weights])
 
     def save(self, stem: Path, saved: object | None) -> SavedWeights | None:
         if not self.store.is_open():

@@ -13,6 +13,7 @@ from nanguard.backends.tensorflow._step import reductions
 from nanguard.backends.tensorflow._step.passes import Buffer
 from nanguard.backends.tensorflow._step.update import Gradients
 from nanguard.backends.tensorflow._step.variables import is_inexact
+from nanguard.backends.tensorflow._step.writes import Kind
 from nanguard.core import rules
 
 
@@ -41,10 +42,12 @@ def poison(gradients: Gradients, condition: tf.Tensor) -> Gradients:
 
 
 def restore_buffers(buffers: Sequence[Buffer], only_bad: Any = False) -> None:
-    for (variable, _, _), before in buffers:
-        if only_bad is False:
+    for (variable, _, kind), before in buffers:
+        if only_bad is False and kind is not Kind.WEIGHT:
             variable.assign(before)
         else:
             now = variable.read_value()
             sound = reductions.surely_finite([now] if is_inexact(now) else [])
-            variable.assign(tf.where(sound & only_bad, now, before))
+            variable.assign(
+                tf.where(sound if kind is Kind.WEIGHT else sound & only_bad, now, before)
+            )

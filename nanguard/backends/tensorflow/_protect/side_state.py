@@ -54,7 +54,7 @@ def on_average(original: Any, average: Any, *args: Any, **kwargs: Any) -> Any:
 
 def restart_averages(weights: Iterable[Any]) -> None:
     """After a rollback, an average of the weights that were given up starts from the good ones."""
-    for weight in weights:
+    for weight in (each for each in weights if isinstance(each, tf.Variable)):
         for average in list(_averages):
             if (shadow := average.average(weight)) is not None:
                 shadow.assign(weight)

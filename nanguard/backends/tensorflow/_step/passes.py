@@ -149,7 +149,10 @@ class Pass:
     def note_write(self, written: Written) -> None:
         """Keeps a buffer's value from before the forward pass. Call before the write."""
         variable = written.variable
-        if written.kind in (Kind.BUFFER, Kind.METRIC) and id(variable) not in self.buffers:
+        if (
+            written.kind in (Kind.BUFFER, Kind.METRIC, Kind.WEIGHT)
+            and id(variable) not in self.buffers
+        ):
             # The write may be in a branch or a loop, whose tensors the update cannot reach.
             with tf.init_scope() if self.graph is None else self.graph.as_default():
                 self.buffers[id(variable)] = Buffer(written, variable.read_value())

@@ -20,6 +20,9 @@ class Kind(Enum):
     METRIC = auto()  # a metric's, which may be NaN in a healthy run: only restored
     # A seed or the user's own step count. It moves on, or the same bad draw would come for ever.
     COUNTER = auto()
+    # A weight that the script moves ahead of its update. Restored only if that has ruined it,
+    # since the write may as well have been the loading of a checkpoint.
+    WEIGHT = auto()
     OPTIMIZER = auto()  # the gate sees to these
 
 
