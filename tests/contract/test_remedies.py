@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import textwrap
 
 import numpy as np
 import pytest
@@ -94,3 +95,17 @@ def spell_all(framework, imports, convert):
         found[word] = np.asarray(value if isinstance(value, int) else to_numpy(value), float)
     found["var"] /= 2 if framework == "torch" else 1  # which is unbiased, like its std
     return found
+
+
+def test_a_method_that_autograph_has_converted_is_patched(adapter, write):
+    if adapter != "tensorflow":
+        pytest.skip("it has no AutoGraph")
+    head, step = write("loss = {mean}({xp}.sqrt(h * h * k))", 0).split(
+        "@tf.function(autograph=False)"
+    )
+    step, loop = step.replace("step(x", "step(self, x", 1).split("losses +=")
+    method = textwrap.indent(f"@tf.function{step}", "    ")
+    text = (
+        f"{head}class Trainer:\n{method}trainer = Trainer()\nstep = trainer.step\nlosses +={loop}"
+    )
+    assert_cured(text, "1e-12")

@@ -75,8 +75,9 @@ class ReplayPlan(Replayable):
     def rerun(self, trial: Trial) -> Trace | None:
         from nanguard.backends.tensorflow._explain.trial import edited
 
+        # A method that has been traced goes through AutoGraph, which would read the unedited file.
         with edited(trial):
-            return Replay(self).run()
+            return tf.autograph.experimental.do_not_convert(Replay(self).run)()
 
 
 class Replay(StepCall):

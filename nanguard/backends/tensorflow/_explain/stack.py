@@ -145,6 +145,7 @@ def read_caller(
         custom = internals.custom_gradient_call(frame) if op_type == "Identity" else None
         return Caller(stack, scope, taping, _NO_VARIABLES, custom)
     graph = internals.called_graph(op_type, frame) if internals.is_function(op_type) else None
+    taping = taping or internals.is_taped_function(op_type)
     behind = (
         (position, variable_behind(each, frame, graph))
         for position, each in enumerate(inputs)

@@ -67,6 +67,11 @@ def is_function(op_type: str) -> bool:
     return op_type.startswith("__")
 
 
+def is_taped_function(op_type: str) -> bool:
+    """A tape is suspended while such a call runs, and records it afterwards."""
+    return op_type.startswith("__forward_")
+
+
 def derivative_key(frame: FrameType) -> int:
     """The id of an object that a forward operation and its derivative share.
 

@@ -76,12 +76,12 @@ class Selection:
         wanted = {_likeness(each) for each in outside if not is_finite(each)}
         if not wanted:
             return self._without_preparation(entries)
-        originals = {}
+        originals = []
         for entry, _, outputs in self._run(self.logged):
             for key, array in zip(entry.outputs, outputs, strict=True):
                 if key not in made and not is_finite(array) and _likeness(array) in wanted:
-                    originals[_likeness(array)] = key
-        goals = [*self.all_goals, *self._losses(originals.values())]
+                    originals.append(key)
+        goals = [*self.all_goals, *self._losses(originals)]
         return self._without_preparation(self._behind(goals))
 
     def _without_preparation(self, entries: list[Entry]) -> list[Entry]:
