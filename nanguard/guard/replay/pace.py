@@ -15,6 +15,7 @@ _PER_SECOND = 10_000  # 3% of the time
 _PER_UPDATE = 1_000  # so that a step of up to 300 calls is always logged
 _TO_WAKE = _MOST // 4
 _LEAST = 64
+_BETWEEN_LOOKS = 0.02  # seconds
 
 
 class Pace:
@@ -23,6 +24,7 @@ class Pace:
     def __init__(self) -> None:
         self.credit = _MOST
         self._since = time.thread_time()
+        self._next_look = 0.0
         self._ran_out = self._ran_out_before = False  # since the last update, and the one before
 
     def may_go_on(self) -> bool:
@@ -32,6 +34,11 @@ class Pace:
         return False
 
     def has_rested(self) -> bool:
+        """Asked at each call of a model, for which reading the thread's time takes too long."""
+        now = time.perf_counter()
+        if now < self._next_look:
+            return False
+        self._next_look = now + _BETWEEN_LOOKS
         return self._earn() >= _TO_WAKE
 
     def grant(self) -> None:
@@ -48,7 +55,7 @@ class Pace:
         return go_on
 
     def refill(self) -> None:
-        self.credit = _MOST
+        self.credit, self._next_look = _MOST, 0.0
 
     def _earn(self) -> int:
         now = time.thread_time()

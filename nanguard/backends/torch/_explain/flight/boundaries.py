@@ -116,7 +116,11 @@ def logged(function: Callable[[], T]) -> T:
 def on_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     here = flight()
     if not here.awake and not _wakes(here, module):
-        return unlogged(original, module, *args, **kwargs)
+        here.leave()
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            here.come_back()
     if _only_passes_on(module):
         here.settle()
         return original(module, *args, **kwargs)
