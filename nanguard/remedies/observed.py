@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanguard.core.scan import to_numpy
+from nanguard.core.scan import measure, to_numpy
 
 _SAMPLE, _MOST_KEPT = 1 << 16, 1 << 19  # elements of one evaluation, and of all together
+_MOST_COPIED = 1 << 14  # elements of one evaluation, from a device
 _ROUNDING = {"float16": 1e-2, "bfloat16": 5e-2}
 _USUAL_ROUNDING = 1e-4
 
@@ -31,6 +32,7 @@ class Observed:
         self.shape: tuple[int, ...] = ()
         self.is_array = False  # and no Python number
         self.finite = True
+        self.is_sampled = False  # so that `low`, `high`, `has_zero` and `whole` cover a part
         self.has_zero = False
         self.whole = True  # all its finite values are whole numbers
         self.smallest = math.inf  # number of elements
@@ -44,9 +46,18 @@ class Observed:
 
     def add(self, value: Any) -> None:
         self.is_array = hasattr(value, "dtype")
+        shape = tuple(getattr(value, "shape", ()))
+        on_device = "cpu" not in str(getattr(value, "device", "cpu")).lower()
+        if on_device and math.prod(shape) > _MOST_COPIED:
+            stats, self.is_sampled = measure(value), True
+            self.finite &= stats.finite
+            self.high = max(self.high, stats.absmax)
+            if self._kept >= _MOST_KEPT:
+                return
+            value = value[_thinned(shape)]
         array = np.asarray(to_numpy(value) if self.is_array else value)
         name = re.search(r"b?float\d*|complex|bool|int", str(getattr(value, "dtype", array.dtype)))
-        self.dtype, self.shape = name[0] if name else "", array.shape
+        self.dtype, self.shape = name[0] if name else "", shape
         self.smallest = min(self.smallest, array.size)
         array = np.abs(array) if self.dtype == "complex" else array
         finite = np.isfinite(array)
@@ -99,3 +110,14 @@ class Observed:
                     return None
             count += old.size
         return count
+
+
+def _thinned(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Takes every few elements along the longest axes, and keeps all rows where it can."""
+    steps = [1] * len(shape)
+    while (
+        math.prod(sizes := [-(-n // s) for n, s in zip(shape, steps, strict=True)]) > _MOST_COPIED
+    ):
+        inner = max(sizes[1:], default=1)
+        steps[sizes.index(inner, 1) if inner > 1 else 0] *= 2
+    return tuple(slice(None, None, step) for step in steps)

@@ -33,6 +33,8 @@ CONVERTERS = {
 def write(adapter, tmp_path, monkeypatch):
     if adapter not in IMPORTS:
         pytest.skip("this framework is offered no patches")
+    if adapter == "jax" and importlib.import_module("jax").__version_info__ < (0, 9):
+        pytest.skip("this release does not show the function behind a jitted call")
     monkeypatch.chdir(tmp_path)
     return lambda body, *args, **kw: script(adapter, body.format(**WORDS[adapter]), *args, **kw)
 

@@ -4,11 +4,12 @@ import subprocess
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from patching import assert_cured, offered, run_guarded, script
 
 from nanguard.diagnosis import limits
-from nanguard.remedies import search
+from nanguard.remedies import observed, search
 from nanguard.remedies.source import Source
 from nanguard.remedies.trial import Trial
 
@@ -173,3 +174,15 @@ def test_only_the_thread_of_a_trial_runs_the_edited_text():
     call()
     assert seen == [(12, 22, 2), (11, 21, 1), (11, 21, 1)]
     assert made.__code__ is code
+
+
+def test_only_a_sample_of_each_row_leaves_a_device(monkeypatch):
+    copied = []
+    monkeypatch.setattr(observed, "to_numpy", lambda x: copied.append(x.shape) or np.asarray(x))
+    array = np.ones((8, 300, 500), np.float32).view(
+        type("Remote", (np.ndarray,), {"device": "gpu"})
+    )
+    array[3, 1, 1] = np.nan
+    held = observed.Observed()
+    held.add(array)
+    assert copied == [(8, 38, 32)] and held.shape == array.shape and not held.finite

@@ -35,6 +35,7 @@ def sized(table: Mapping[str, tuple[str, ...]], held: Observed) -> tuple[str, ..
 def _may_bound(fault: Fault, held: Observed, low: float, high: float = math.inf) -> bool:
     """Data that lies outside the domain is bad data, unless the code means to leave it out."""
     inside = low - 1e-5 <= held.low and held.high <= high + 1e-5
+    inside &= not (held.is_sampled and fault.cause == "domain")
     return inside or fault.learned or fault.cause == "masked-branch"
 
 

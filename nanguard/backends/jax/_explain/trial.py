@@ -59,7 +59,7 @@ class _JittedCall:
     """The function and the static arguments behind a program. It holds no array."""
 
     def __init__(self, parameters: dict[str, Any], tree: Any, flat: Any, *call: Any) -> None:
-        function, args, kwargs = call
+        function, *_, args, kwargs = call  # JAX 0.9 has one more in between
         self.function = weakref.ref(function)  # or else JAX could never free what it has traced
         self.parameters = parameters | {"jaxpr": None}
         self.tree = tree
