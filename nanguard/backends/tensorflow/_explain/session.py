@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -64,19 +63,12 @@ def trace_session(
 
 
 def failed_op(graph: tf.Graph, error: Any) -> tf.Operation | None:
-    """For an operation within a branch, which the error only names, the conditional around it."""
-    names = re.findall(r"\[\[(?:\{\{node )?([^\]} ]+)", error.message)
-    for name in () if error.op is not None else names:
-        while name:
-            with contextlib.suppress(KeyError, ValueError):
-                return graph.get_operation_by_name(name)
-            name = name.rpartition("/")[0]
-    if error.op is not None or names[:1] != ["Assert"]:
+    """For an operation within a branch, the conditional, after which its function is named."""
+    within = re.search(r"function_node (\w+)_(?:true|false)_\d+", str(error.__context__))
+    if error.op is not None or within is None:
         return error.op
-    guards = [op for op in graph.get_operations() if op.name.endswith("AssertGuard")]
-    guards = [op for op in guards if "nanguard" not in op.name]
-    quoted = [op for op in guards if any(f"({it.name})" in error.message for it in op.inputs)]
-    return next(iter(quoted), guards[0] if len(guards) == 1 else None)
+    named = (op for op in graph.get_operations() if re.sub(r"\W", "_", op.name) == within[1])
+    return next(named, None)
 
 
 def trace_failure(session: Any, feed: Mapping[Any, Any], failed: tf.Operation) -> Trace | None:
