@@ -139,10 +139,12 @@ def test_the_sandbox_silences_its_own_thread_alone(capsys):
 
 def test_a_step_may_name_a_class_of_the_users_own_metaclass():
     class Meta(type):
-        pass
+        def __call__(cls):
+            return super().__call__()
 
     class Layer(metaclass=Meta):
-        pass
+        def build(self):
+            pass
 
     def step(state):
         state.layer = Layer()

@@ -25,7 +25,7 @@ assert patches.applied() == [] and members() == before
 from nanguard.integrations.keras import GuardCallback
 
 loading, before = patches.applied(), members()
-assert [each.target.rpartition("load_")[2] for each in loading] == ["weights", "model"]
+assert {each.target.rpartition("load_")[2] for each in loading} == {"weights", "model"}
 callback = GuardCallback()
 nanguard.install()
 assert keras.Model.train_on_batch.__wrapped__

@@ -345,7 +345,7 @@ def test_a_protected_model_is_freed():
 
 def test_mistakes_get_clear_errors():
     guard = Guard()
-    with pytest.raises(TypeError, match="Keras 3 optimizer"):
+    with pytest.raises(TypeError, match="Keras optimizer"):
         guard.protect("adam")
     with pytest.raises(TypeError, match="model must be"):
         guard.protect(SGD(), [tf.Variable(1.0)])

@@ -58,7 +58,7 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     facts = facts_of(function.graph)
     if facts is None:
         return original(function, *args, **kwargs)
-    run = functools.partial(original, function, *args, **kwargs)
+    run: Callable[[], Any] = functools.partial(original, function, *args, **kwargs)
     unfinished = passes_of(function.graph).get(0)
     if unfinished is not None and unfinished.backwards and (protected or by_hand.enabled()):
         run = functools.partial(_carry_over, unfinished, function.graph, run)

@@ -107,8 +107,8 @@ def _target_for(weights: dict[int, Any]) -> ProtectedVariables:
         policy = target.tracker.policy
         action = "sanitize" if policy.action == "skip" else policy.action
         target.tracker.policy = dataclasses.replace(policy, action=action, rollbacks=0)
-        _internals.kept_on(target.weights[0], "_nanguard_targets", dict)[label] = target
-        _targets[label] = target
+        kept: dict[Any, Any] = _internals.kept_on(target.weights[0], "_nanguard_targets", dict)
+        kept[label] = _targets[label] = target
         dispatch.register(target)
     return target
 

@@ -27,7 +27,8 @@ _Kept = tuple[Any, tf.Tensor, float | None]  # a variable, its value before, and
 
 def before_writes(found: Pass, variables: Iterable[Any]) -> list[_Kept]:
     """Sees to the script's own writes. Returns the variables that `mend` has to look at."""
-    automatic, kept = by_hand.enabled(), []
+    automatic = by_hand.enabled()
+    kept: list[_Kept] = []
     if not (automatic or found.backwards):
         return []
     for variable in filter(is_inexact, map(_internals.native, variables)):
