@@ -165,7 +165,7 @@ def _download_quick_rows(rows: Sequence[Sequence[tf.Tensor]]) -> list[list[float
     for dtype in {row[0].dtype for row in rows}:
         scalars = [each for row in rows if row[0].dtype == dtype for each in row]
         downloaded[dtype] = iter(tf.stack(scalars).numpy().reshape(-1, 3).tolist())
-    found = []
+    found: list[list[float]] = []
     for row in rows:
         half, largest, smallest = next(downloaded[row[0].dtype])
         absmax = max(abs(largest), abs(smallest))
