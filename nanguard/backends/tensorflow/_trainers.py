@@ -54,6 +54,6 @@ def call_step(
             recorder.target(Role.LOSS, result.get(name) if isinstance(result, dict) else None)
 
         empty = [(it, tf.zeros(it.shape, it.dtype)) for each in metrics for it in components(each)]
-        return call.compiled and call.compiled.plan_to_mark(supervisor, empty, mark)
+        return call.compiled.plan_to_mark(supervisor, empty, mark) if call.compiled else None
 
     return logs, source

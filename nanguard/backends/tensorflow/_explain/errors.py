@@ -69,7 +69,7 @@ class Evidence:
     def _add(self, frame: FrameType, line: int, by_message: bool, exits: bool) -> None:
         file = frame.f_code.co_filename
         *outer, statement = _statements_around(file, line) or [None]
-        tests = [each.test for each in outer[-1:] if isinstance(each, ast.If)]
+        tests: list[Any] = [each.test for each in outer[-1:] if isinstance(each, ast.If)]
         if isinstance(statement, ast.Assert):
             tests = [statement.test]
         elif not (exits or isinstance(statement, ast.Raise)):
@@ -177,8 +177,9 @@ def _statements_around(file: str, line: int) -> list[Any]:
 
 def _bad_values(expression: ast.AST, frame: FrameType) -> Iterator[tuple[str, Any]]:
     for node in ast.walk(expression):
-        value = _value_of(node, frame)
-        value = internals.as_variable(value) if internals.as_variable(value) is not None else value
+        value: Any = _value_of(node, frame)
+        if (variable := internals.as_variable(value)) is not None:
+            value = variable
         if isinstance(value, tf.Variable) or internals.tensor_id(value) is not None:
             is_inexact = value.dtype.is_floating
         else:

@@ -118,7 +118,7 @@ def variables_passed(frame: FrameType, count: int) -> dict[int, tf.Variable]:
     names, given = frame.f_code.co_varnames[: min(count, frame.f_code.co_argcount)], frame.f_locals
     found, position = {}, 0
     for name in names:
-        argument = given.get(name)
+        argument: Any = given.get(name)
         joined = count > len(names) or name in ("values", "inputs")
         for each in argument if joined and type(argument) in (list, tuple) else (argument,):
             if issubclass(type(each), resource_variable_ops.BaseResourceVariable):

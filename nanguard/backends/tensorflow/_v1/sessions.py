@@ -123,7 +123,7 @@ def on_callable_from_options(original: Any, session: Any, options: Any) -> Any:
 
 
 class _SessionReplay(Replayable):
-    def __init__(self, batch: Batch, replay: Callable[[], Trace] | None) -> None:
+    def __init__(self, batch: Batch, replay: Callable[[], Trace | None] | None) -> None:
         self._batch, self._replay = batch, replay
 
     def batch(self) -> Batch:

@@ -23,7 +23,8 @@ def call_step(
     supervisor: Supervisor, model: Any, function: Any, args: tuple[Any, ...]
 ) -> tuple[Any, Any, SourceMaker]:
     """Returns what `function` does, the logs in that, and the way to a replay of its batch."""
-    backend, batches = supervisor.framework, []
+    backend = supervisor.framework
+    batches: list[Any] = []
     if backend == "tensorflow":
         adapter = importlib.import_module("nanguard.backends.tensorflow._trainers")
         logs, source = adapter.call_step(supervisor, function, args, model.run_eagerly)

@@ -49,8 +49,8 @@ def _with(diagnosis: Diagnosis, found: list[list[int]], name: str | None) -> Dia
     samples = sorted({index for each in found for index in each})
     if len(samples) > len(found):
         shown = ", ".join(map(str, samples[:_MOST_NAMED])) + ", ..." * (len(samples) > _MOST_NAMED)
-        detail = f"{diagnosis.detail}; the data set has copies of these rows, as samples {shown}"
-        return replace(diagnosis, detail=detail)
+        copies = f"{diagnosis.detail}; the data set has copies of these rows, as samples {shown}"
+        return replace(diagnosis, detail=copies)
     detail = f"{diagnosis.detail}, in {name}" if name else diagnosis.detail
     return replace(diagnosis, samples=samples, detail=detail)
 

@@ -126,7 +126,7 @@ class LoggedStep(Selection, Replayable):
         """Returns the goals as they came out, by their first ids."""
         kept = {key_of(it) for _, it in self.all_goals}
         entries = self.entries
-        found = {key: self.held[key] for key in kept if key in self.held}
+        found: dict[int | None, Any] = {key: self.held[key] for key in kept if key in self.held}
         for entry, inputs, outputs in self._run(entries):
             log.add(entry.op_type, inputs, entry.attributes, outputs, entry.caller)
             found.update(it for it in zip(entry.outputs, outputs, strict=True) if it[0] in kept)

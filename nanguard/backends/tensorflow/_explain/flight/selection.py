@@ -103,7 +103,7 @@ class Selection:
                 )
             else:
                 dropped.remove(id(entry))
-                self.held.update(it for it in zip(entry.inputs, inputs, strict=True) if it[0])
+                self.held.update((k, it) for k, it in zip(entry.inputs, inputs, strict=True) if k)
         return [each for each in entries if id(each) not in dropped]
 
     @functools.cached_property
