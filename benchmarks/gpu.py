@@ -52,7 +52,11 @@ def jobs(stand_in: bool, workers: int) -> list[Job]:
 
     def trainer(name: str) -> Job:
         tests = f"tests/integrations/test_{name}_callback.py"
-        return Job(name, [*pytest, tests, "-k", TRAINER_TESTS], ("torch", name))
+        return Job(
+            name,
+            [*pytest, tests, "-k", TRAINER_TESTS + " and not checkpoint" * stand_in],
+            ("torch", name),
+        )
 
     return [
         Job("build", ["setup.py", "-q", "build_ext", "--inplace"], ("setuptools",), alone=40),

@@ -9,6 +9,7 @@ import pytest
 TRAINERS = [f"integrations/test_{name}_callback.py" for name in ("lightning", "transformers")]
 # These start processes on the CPU, or test what no device changes.
 ELSEWHERE = "nanguard_run probe_fires nothing_is_patched test_long_runs test_public_names".split()
+ELSEWHERE += ["checkpoint and not activation", "resumed_run"]  # The stand-in copies no storages.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is built for Linux")

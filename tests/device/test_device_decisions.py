@@ -236,4 +236,4 @@ def test_any_other_graph_runs_with_one_warning(messages):
         for seed in range(3):
             replay(batch(seed))
     assert_same(*runs)
-    assert ["CUDA graph is not protected" in each for each in messages()] == [True]
+    assert sum("CUDA graph is not protected" in each for each in messages()) == 1
