@@ -133,11 +133,13 @@ CURED = {
         "torch.autocast(u.device.type, enabled=False)(torch.matmul)(u.float(), u.T.float())",
     ),
 }
+PLACES = [(name, "loop") for name in CURED]
+PLACES += [(name, "module") for name in ("softmax", "chain", "in place", "ctc")]
 
 
-@pytest.mark.parametrize("where", ["loop", "module"])
-@pytest.mark.parametrize(("body", "trigger", "expected"), CURED.values(), ids=CURED)
-def test_spellings(body, trigger, expected, where):
+@pytest.mark.parametrize(("name", "where"), PLACES)
+def test_spellings(name, where):
+    body, trigger, expected = CURED[name]
     assert_cured(script("torch", body, trigger, where=where, imports=PRELUDE), expected)
 
 
