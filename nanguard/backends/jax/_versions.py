@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
+import numpy as np
 
 from nanguard.patching.versions import Releases
 
@@ -117,6 +118,13 @@ def is_distributed() -> bool:
     if hasattr(jax.distributed, "is_initialized"):  # from 0.5
         return jax.distributed.is_initialized()
     return distributed.global_state.client is not None
+
+
+def plain(array: Any) -> Any:
+    """JAX has its own types for NumPy's arrays and Python's numbers, from 0.7 to 0.9 wrappers."""
+    if isinstance(array, np.ndarray) or type(array).__name__ in ("TypedNdArray", "LiteralArray"):
+        return np.asarray(array)
+    return array + 0 if isinstance(array, int | float | complex) else array
 
 
 def named_axes() -> tuple[Any, ...]:

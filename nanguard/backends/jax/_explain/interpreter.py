@@ -44,7 +44,7 @@ class Interpreter:
 
     def leaf(self, array: Any, role: str | None = None, name: str = "") -> TracedArray:
         """Without a role: a literal or a mask is the program's, and the rest is data."""
-        value = self.trace.leaf(_plain(array), role or "input", name)
+        value = self.trace.leaf(_versions.plain(array), role or "input", name)
         if role is None and (not value.shape or value.stats.neginf > sum(value.stats[:2]) == 0):
             value.role = "constant"
         return TracedArray(array, value)
@@ -128,8 +128,8 @@ class Interpreter:
         record = self.trace.record(
             op,
             [each.value for each in operands],
-            [_plain(each.array) for each in operands],
-            [_plain(each) for each in arrays],
+            [_versions.plain(each.array) for each in operands],
+            [_versions.plain(each) for each in arrays],
             name=_name(node, op, origin),
             phase=origin.phase,
             site=origin.site,
@@ -215,13 +215,6 @@ class Interpreter:
 
 def _born(record: Record) -> bool:
     return not record.finite and all(each.stats.finite for each in record.inputs)
-
-
-def _plain(array: Any) -> Any:
-    """JAX has its own subclasses of NumPy's arrays and Python's numbers."""
-    if isinstance(array, np.ndarray):
-        return np.asarray(array)
-    return array + 0 if isinstance(array, int | float | complex) else array
 
 
 def _is_parameter(value: Value) -> bool:

@@ -17,6 +17,7 @@ from nanguard.backends.jax._explain.interpreter import Interpreter
 from nanguard.backends.jax._explain.values import Place, TracedArray
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
+from nanguard.backends.jax._versions import plain
 from nanguard.core.scan import measure
 from nanguard.diagnosis.limits import current_limit
 
@@ -108,14 +109,14 @@ def entering(
 
     def comes_from_outside(at: int) -> bool:
         """What the loop carries may have become bad in an earlier iteration."""
-        before, now = outer.values[slots[at]], inner.args[at]
+        before, now = plain(outer.values[slots[at]]), plain(inner.args[at])
         same = inner.is_first or at not in carried or measure(before)[:3] == measure(now)[:3]
         return same and not measure(before).finite
 
     bad = [
         at
         for at, each in enumerate(inner.args)
-        if is_inexact(each) and not measure(each).finite and comes_from_outside(at)
+        if is_inexact(each) and not measure(plain(each)).finite and comes_from_outside(at)
     ]
     graph = outer.plan.graph
     found: list[Any] = [None] * len(inner.args)

@@ -20,6 +20,7 @@ from nanguard.backends.jax._explain.values import Place, TracedArray
 from nanguard.backends.jax._moments import DIFFERENTIATING
 from nanguard.backends.jax._protect.gradients import marking_gradients
 from nanguard.backends.jax._thread import user_guarded
+from nanguard.backends.jax._versions import plain
 from nanguard.core import tree
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
@@ -112,6 +113,7 @@ def record_call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tr
 
 def _identity(array: Any) -> Hashable:
     """JAX wraps a NumPy array anew for each operation."""
+    array = plain(array) if hasattr(array, "shape") else array
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.shape, array.strides, array.dtype
     return id(array)
