@@ -68,6 +68,10 @@ def test_the_loop_of_an_eager_script_is_patched(adapter, write):
     assert_cured(write(body, 0, where="loop"), "1e-12")
 
 
+def test_the_log_of_a_magnitude_of_data_gets_a_floor(write):
+    assert_cured(write("loss = {mean}((h - {xp}.log({xp}.square(5 * k))) ** 2)", 0), "1e-12")
+
+
 def test_data_outside_the_domain_gets_no_patch(write):
     diagnosis, _ = offered(write("loss = {mean}((h - {xp}.log(k)) ** 2)", -9999))
     assert (diagnosis.cause, diagnosis.patch) == ("domain", None)

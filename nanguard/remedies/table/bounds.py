@@ -23,6 +23,7 @@ _MARGINS = {"float16": ("1e-3",), "bfloat16": ("1e-2",), "float64": ("1e-12",), 
 _EXPONENTS = {"float16": ("10.0", "5.0"), "": ("15.0", "10.0", "30.0", "80.0")}
 _CASTS = "float to type type_as cast astype item detach unsqueeze view reshape".split()
 _TESTS = "eq ne gt ge lt le equal not_equal greater less bool sequence_mask".split()
+_MAGNITUDES = "abs absolute square norm var std".split()
 _ROUNDING_ERROR = 0.02  # further outside (-1, 1), the argument is no cosine that was rounded
 # These are steep at their edges, so their results are compared as their arguments.
 _INVERSES = {"acos": np.cos, "asin": np.sin, "atanh": np.tanh}
@@ -46,8 +47,11 @@ def floor(fault: Fault, op: Op) -> Iterator[Remedy]:
     whole = exponent is not None and exponent >= 0 and exponent.is_integer()
     if held is None or whole or isinstance(op.node, ast.AugAssign):
         return
-    # The log of data that is 0 has a meaning only for probabilities, as in 0 * log(0).
-    if _may_bound(fault, held, 0, 1 if op.name.startswith("log") else math.inf):
+    # The log of data that is 0 has a meaning only for probabilities, as in 0 * log(0), and for
+    # a magnitude that the code has computed, such as the spectrum of silence.
+    steps = filter(None, map(fault.syntax.op, fault.syntax.sources_of(op.node)))
+    is_raw = op.name.startswith("log") and not any(each.name in _MAGNITUDES for each in steps)
+    if _may_bound(fault, held, 0, 1 if is_raw else math.inf):
         for low in sized(_EPSILONS, held):
             yield Remedy(low, [(x, fault.write("floor", x=x, low=low))], [op.node], edges=[0])
 
