@@ -39,9 +39,15 @@ def place_mode(mode: Any) -> None:
         _push_mode(mode)
         return
     modes = _pop_modes()
-    modes.insert(_DEVICE_IS_LOWEST and isinstance(modes[0], DeviceContext), mode)
+    modes.insert(_must_stay_lowest(modes[0]), mode)
     for each in modes:
         _push_mode(each)
+
+
+def _must_stay_lowest(mode: Any) -> bool:
+    """Only `__enter__` sets `old_device`. In some releases `with torch.device(...)` goes round it:
+    it pushes its mode, and in the end pops whichever is on top."""
+    return _DEVICE_IS_LOWEST and isinstance(mode, DeviceContext) and hasattr(mode, "old_device")
 
 
 def remove_mode(mode: Any) -> bool:
