@@ -105,6 +105,7 @@ FIXES = {
     "with nanguard.compare" + _NOT_THE_RATE,
     "stale-memory": "use dy.affine_transform([b, W, x]) instead of W * x + b: it does not read "
     "memory left by an earlier graph" + _NOT_THE_RATE,
+    "unseen": "to see where it is born, trace the steps as they run: nanguard run --trace SCRIPT",
     "transient": "the step may depend on state or randomness that a replay cannot restore; if it "
     "does not, suspect a race or the device, which `nanguard doctor` tests",
 }

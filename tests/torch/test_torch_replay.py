@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,6 +178,28 @@ def test_a_gradient_spoiled_after_backward_is_not_called_transient():
 
     step(*batch(0))
     assert "div_" in guard.incidents[0].diagnosis.source
+
+
+def test_a_block_with_a_default_device_ends_and_leaves_the_recorder_on():
+    guard, model, optimizer = guarded()
+    with torch.device("meta"):
+        nn.Identity()(torch.ones(1))  # The recorder steps aside, and comes back inside the block.
+    assert torch.ones(1).is_cpu
+    (model(batch(0)[0]).square() - 1e9).log().sum().backward()
+    optimizer.step()
+    assert guard.incidents[0].diagnosis.op == "log"
+
+
+@pytest.mark.parametrize("spoil", [lambda y: (-y.exp()).log(), lambda y: (y * 0).sqrt()])
+def test_a_nan_whose_birth_was_not_seen_has_no_cause(spoil):
+    guard, model, optimizer = guarded()
+    with ThreadPoolExecutor(1) as elsewhere:
+        unseen = elsewhere.submit(spoil, model(batch(0)[0])).result()
+    unseen.sum().backward()
+    optimizer.step()
+    found = guard.incidents[0].diagnosis
+    assert (found.cause, found.op, found.line) == ("unknown", None, None)
+    assert "--trace" in found.fix and "before the step" not in found.detail
 
 
 def test_a_step_that_changes_its_batch_does_so_once():

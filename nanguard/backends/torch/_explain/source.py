@@ -88,12 +88,12 @@ class LogReplay(Replayable):
         from nanguard.backends.torch._explain.samples import with_samples
 
         detail = diagnosis.detail or ""
+        if detail.startswith(UNSEEN):
+            return _born_unseen(diagnosis)
+        if diagnosis.cause == "unknown" and player.unseen and not diagnosis.file:
+            diagnosis = replace(diagnosis, fix=fix_for("torch", "unseen"))
         name = detail.partition(" held ")[0] if diagnosis.cause == "bad-input" else None
         culprit = player.inputs.get(name) if name else None
-        if name == UNSEEN:
-            detail = detail.removesuffix(" before the step began")
-            fix = fix_for("torch", "unknown")
-            return replace(diagnosis, cause="unknown", phase=None, detail=detail, fix=fix)
         write = culprit and self.plan.lost_writes.get(culprit.outside)
         if write and (site := site_among(write.lines())):
             where = f"{short_path(site.short_file)}:{site.line}"
@@ -130,6 +130,14 @@ class LogReplay(Replayable):
     def _data(self) -> Batch | None:
         data = tuple(self.player.data.values()) if self.player else ()
         return (data, {}) if data else None
+
+
+def _born_unseen(diagnosis: Diagnosis) -> Diagnosis:
+    """The trace takes that tensor for an input or a weight, and blames the first line to use it."""
+    detail = (diagnosis.detail or "").replace(" before the step began", "")
+    if diagnosis.file:
+        detail += f"; it is first used at {short_path(diagnosis.file)}:{diagnosis.line}"
+    return Diagnosis(cause="unknown", detail=detail, fix=fix_for("torch", "unseen"))
 
 
 def _is_sharded(module: torch.nn.Module) -> bool:
