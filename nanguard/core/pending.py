@@ -32,6 +32,7 @@ class PendingIncident:
     same_batch: bool = False  # as that of the incident before, which was another optimizer's
     cure: str | None = None  # what to do, where the diagnosis cannot know
     patient: bool = False  # the run stops by the rule of `guard.progress`, not by `policy`
+    origin_is_sure: bool = False  # the ranks have conferred, and one alone showed the fault first
     # After a rollback:
     restored_step: int | None = None
     lr_scale: float = 1.0

@@ -102,6 +102,35 @@ def bucket_views():
     return listed(guard.incidents)
 
 
+def averaged_twice():
+    """The first of two passes hands rank 1's NaN to rank 0, before that has made its second."""
+    guard, model = Guard(), DistributedDataParallel(Net())
+    optimizer = guard.protect(torch.optim.SGD(model.parameters(), 0.01), model)
+    for each in batches(True):
+        optimizer.zero_grad()
+        for arguments in (each, {"x": batch(7)}):
+            model(**arguments)["loss"].backward()
+        optimizer.step()
+    return causes(guard.incidents)
+
+
+def spoiled_once(culprits):
+    """A fault that no replay shows, on some ranks or, from the all-reduce, on none."""
+    guard, model = Guard(), DistributedDataParallel(Net())
+    optimizer = guard.protect(torch.optim.SGD(model.parameters(), 0.01), model)
+    factors = [torch.nan] if RANK in culprits else []
+    model.module.last.bias.register_hook(lambda it: it * (factors.pop() if factors else 1))
+    if not culprits:
+
+        def spoil(state, bucket):
+            work = dist.all_reduce(bucket.buffer().fill_(torch.nan), async_op=True)
+            return work.get_future().then(lambda done: done.value()[0])
+
+        model.register_comm_hook(None, spoil)
+    update(model, optimizer, {"x": batch(0)})
+    return causes(guard.incidents)[0]
+
+
 def power_sgd():
     guard, model = Guard(), DistributedDataParallel(Net())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
@@ -164,6 +193,8 @@ def scenarios(folder):
     yield "fsdp1 clip", fsdp1_clip
     yield "local steps", local_steps
     yield "bucket views", bucket_views
+    yield "averaged twice", averaged_twice
+    yield "spoiled once", lambda: [spoiled_once(each) for each in ([1], [0, 1], [])]
     yield "power sgd", power_sgd
     yield "on the side", on_the_side
     yield "fsdp1 under lightning", fsdp1_under_lightning

@@ -85,6 +85,15 @@ def test_a_micro_batch_is_not_lost_when_ddp_replaces_its_gradients(ranks):
     assert on_both(ranks, "bucket views") == SKIPS
 
 
+def test_the_origin_is_the_rank_whose_gradients_were_bad_first(ranks):
+    assert [each["averaged twice"] for each in ranks] == [[[1, None]] * 3, CAUSES]
+
+
+def test_only_a_rank_that_is_surely_the_origin_says_transient(ranks):
+    assert ranks[0]["spoiled once"] == [[1, None], [0, "unknown"], [0, "unknown"]]
+    assert ranks[1]["spoiled once"] == [[1, "transient"], [0, None], [0, None]]
+
+
 def test_power_sgd_forgets_a_skipped_step(ranks):
     assert on_both(ranks, "power sgd") == [[step + 4, action] for step, action in SKIPS]
 

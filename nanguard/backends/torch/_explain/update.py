@@ -13,7 +13,7 @@ from nanguard.backends.torch._explain.flight.recording import Flight
 from nanguard.backends.torch._explain.replay.plan import Plan, Setting
 from nanguard.backends.torch._explain.source import LogReplay
 from nanguard.backends.torch._explain.tracing import Client, tracer
-from nanguard.backends.torch._protect.ranks import Ranks, rank
+from nanguard.backends.torch._protect.ranks import Ranks, in_process_group, rank
 from nanguard.backends.torch._protect.snapshot import Pairs
 from nanguard.core.measurements import Role
 from nanguard.core.pending import PendingIncident
@@ -77,6 +77,7 @@ class UpdateReplay(LogReplay):
         repeatable = self._roles == {Role.RESULT} and pending.action != "warn" and not together
         self._optimizer = update.optimizer if repeatable else None
         self._is_origin = pending.measurements.origin in (None, rank())
+        self._may_have_received = in_process_group() and not pending.origin_is_sure
         self._agreed = not together or pending.kind != "nonfinite"
         self._trace = tracer().trace_for(client)
         # Which pass to replay, counted back from the last, which is 1; or 0 for all of them.
@@ -100,6 +101,8 @@ class UpdateReplay(LogReplay):
         trace = super().replay()
         if trace is not None and self._step.moved:
             trace.inexact = trace.inexact or "which came after the step's other updates"
+        if trace is not None and self._may_have_received:
+            trace.inexact = trace.inexact or "on a rank that may have received it from another"
         return trace
 
     def rerun(self, trial: Trial) -> Trace | None:

@@ -35,6 +35,11 @@ def may_leave_early(wrapper: torch.nn.Module) -> bool:
     return bool(wrapper._join_config.enable)
 
 
+def averages_next_pass(wrapper: torch.nn.Module | None) -> bool:
+    """False under `DistributedDataParallel.no_sync`."""
+    return bool(getattr(wrapper, "require_backward_grad_sync", False))
+
+
 def reset_compression(wrapper: torch.nn.Module | None) -> None:
     """Empties what PowerSGD carries from step to step, which it then starts afresh."""
     for _, state in getattr(wrapper, "_comm_hooks", ()):

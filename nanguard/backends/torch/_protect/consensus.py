@@ -140,16 +140,23 @@ def suspicion(measurements: Measurements) -> list[float]:
     ]
 
 
-def find_origin(ranks: Ranks, passes: Sequence[Pass], signs: Sequence[float]) -> tuple[int, bool]:
-    """The rank whose own gradients were bad, or else largest, before they were averaged, and
-    whether anything of its own was seen to be bad."""
+class Origin(NamedTuple):
+    rank: int
+    seen: bool  # something of its own was bad
+    alone: bool  # no other rank had the same signs
+
+
+def find_origin(ranks: Ranks, passes: Sequence[Pass], signs: Sequence[float]) -> Origin:
+    """The rank whose own gradients were bad first, or else largest, before they were averaged."""
     own = collect([scan for each in passes for scan in each.own_gradients])[0]
-    spoiled = not all(scan.finite for scan in own)
+    # A pass that is averaged leaves its NaN with all ranks, whose later passes then show it too.
+    ages = [len(passes) - at for at, each in enumerate(passes) for _ in each.own_gradients]
+    age = max((age for age, scan in zip(ages, own, strict=True) if not scan.finite), default=0)
     norm = math.hypot(*(scan.norm for scan in own))
     # Among ranks with the same signs of a fault, the first is named.
-    size = 0.0 if spoiled or any(signs) else norm
-    first = max(ranks.gather([spoiled, *signs, size, -rank()]))
-    return -int(first[-1]), any(first[:3])
+    size = 0.0 if age or any(signs) else norm
+    first, *others = sorted(ranks.gather([age, *signs, size, -rank()]), reverse=True)
+    return Origin(-int(first[-1]), any(first[:3]), all(row[:3] != first[:3] for row in others))
 
 
 def _merge_gradients(ranks: Ranks, messages: list[Any]) -> list[tuple[str, Any]]:

@@ -278,7 +278,8 @@ class TorchGate(Gate):
         protected, ranks, verdict = self.protected, self.protected.ranks, decision.verdict
         if ranks is not None:
             if verdict.kind:
-                origin, seen = consensus.find_origin(ranks, self._step.passes, self._signs)
+                origin, seen, alone = consensus.find_origin(ranks, self._step.passes, self._signs)
+                pending.origin_is_sure = seen and alone
                 if not seen and verdict.kind == NONFINITE:
                     engines.doubt_origin(protected, pending)
             else:  # A divergence is no rank's fault, and is still to be printed only once.

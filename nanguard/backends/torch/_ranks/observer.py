@@ -69,7 +69,8 @@ class RankObserver:
             self._count = engine.collectives()
         if self.own is not None:
             self.own.take()
-            self.own.wanted = scanned
+            # After a pass that is averaged, all ranks hold its NaN, and none can tell whose it is.
+            self.own.wanted = scanned or distributed.averages_next_pass(engine.wrapper())
 
     def after_pass(self) -> list[Scan] | None:
         """This rank's own gradients, if the pass has delivered any under a known engine."""
