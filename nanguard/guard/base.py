@@ -75,7 +75,9 @@ def guard_around(kind: type[G], supervisor: Supervisor) -> G:
 
 def new_automatic_guard(kind: type[G]) -> G:
     """A guard for one model of a script that knows nothing of nanguard."""
-    return guard_around(kind, kind._supervisor_type(automatic=True))
+    guard = kind.__new__(kind)
+    guard._supervisor = guard._supervisor_type(automatic=True)
+    return guard
 
 
 def require_function(step: object) -> None:

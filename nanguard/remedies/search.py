@@ -20,7 +20,7 @@ from nanguard.remedies.diff import unified_diff
 from nanguard.remedies.fault import Fault, Remedy
 from nanguard.remedies.observed import Observed
 from nanguard.remedies.source import Address, Source
-from nanguard.remedies.spelling import MODULES
+from nanguard.remedies.spelling import FRAMEWORKS, MODULES
 from nanguard.remedies.trial import Trial
 
 # Runs the failed step with the trial's source, as a replay does. None if it cannot.
@@ -41,6 +41,8 @@ class Patches:
     def find(self, diagnosis: Diagnosis, rerun: Rerun) -> str | None:
         file, line = diagnosis.file, diagnosis.line
         if diagnosis.cause not in table.CAUSES or not file or not line or not is_user_file(file):
+            return None
+        if self._framework not in FRAMEWORKS:
             return None
         origin = (file, line, diagnosis.cause, diagnosis.op)
         if origin not in self._known:

@@ -102,6 +102,7 @@ _WORDS = {
     },
 }
 # What a patch may import, under the usual names. A package comes after its parts.
+FRAMEWORKS = frozenset(_WORDS)
 MODULES = {
     "np": "numpy",
     "jnp": "jax.numpy",

@@ -131,10 +131,9 @@ def _install_adapter(module: str, package: str, settings: RunSettings) -> None:
 
 
 def _is_framework(module: str) -> bool:
-    """A script may import a stub, or a folder or file of its own, under a framework's name."""
+    """A script may import a stub, or a folder of its own, under a framework's name."""
     found = sys.modules.get(module)
-    file = vars(found).get("__file__") if isinstance(found, ModuleType) else None
-    return isinstance(file, str) and Path(file).name != f"{module}.py"
+    return isinstance(found, ModuleType) and isinstance(vars(found).get("__file__"), str)
 
 
 def _refuse(module: str, error: Exception) -> NoReturn:

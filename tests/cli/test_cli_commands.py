@@ -83,12 +83,11 @@ def test_the_version(tmp_path):
     assert call([*NANGUARD, "--version"], tmp_path).stdout == expected
 
 
-def test_a_folder_or_file_named_like_a_framework_is_left_alone(run_script, tmp_path):
-    (tmp_path / "jax.py").write_text("mine = True")
+def test_a_stub_named_like_a_framework_is_left_alone(run_script):
     done = run_script("""
-        import sys, types, jax, nanguard
+        import sys, types, nanguard
         sys.modules["tensorflow"], sys.modules["keras"] = types.ModuleType("tensorflow"), None
         nanguard.install(nanguard.Policy())
-        print(jax.mine)
+        print("went on")
     """)
-    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, "went on\n"), done.stderr

@@ -67,8 +67,10 @@ def test_a_raising_callback_costs_one_warning(MainRun, messages):
 @pytest.mark.own_failure
 def test_an_unwritable_folder_costs_one_warning(MainRun, messages, tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
-    (warning,) = survives(MainRun, MainRun.Guard(out=tmp_path / "file" / "run"), messages)
+    guard = MainRun.Guard(out=tmp_path / "file" / "run")
+    (warning,) = survives(MainRun, guard, messages)
     assert "output folder" in warning
+    (tmp_path / "file").unlink()  # The guard writes once more when it is freed, in a later test.
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's always-full device")  # noqa: PTH110

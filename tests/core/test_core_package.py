@@ -32,7 +32,7 @@ def test_the_package_and_the_numpy_adapter_import_no_framework():
     + [(f"integrations.{name}", name) for name in ("lightning", "transformers", "keras")],
 )
 def test_an_adapter_without_its_framework_names_the_extra(module, extra):
-    hidden = (*FRAMEWORKS, "lightning", "pytorch_lightning", "transformers")
+    hidden = (*FRAMEWORKS, "tf_keras", "lightning", "pytorch_lightning", "transformers")
     done = python(
         f"import sys; sys.modules.update(dict.fromkeys({hidden}))\nimport nanguard.{module}"
     )

@@ -28,7 +28,7 @@ def test_the_saved_batch_is_explained_and_two_runs_are_reported(tmp_path):
     assert nanguard.explain(loss_of, *args, **kwargs).cause == "domain"
     assert main(["report", str(tmp_path)]) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert page.count("return np.log(x @ params[&quot;w&quot;]).mean()") == 2
+    assert page.count("return np.log(x @ params[&quot;w&quot;]).mean()") == 4  # and its patch
 
 
 def test_a_state_of_version_1_still_loads():

@@ -66,7 +66,7 @@ class ReplaySandbox:
     def buffers(self) -> Iterator[torch.Tensor]:
         """Those that were finite when the replay began."""
         for module, key in self._sound_buffers:
-            if (tensor := _internals.own_buffers(module).get(key)) is not None:
+            if (tensor := dict(_internals.own_buffers(module).items()).get(key)) is not None:
                 yield tensor
 
     def hold(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -123,7 +123,7 @@ def _stamp(module: nn.Module) -> object:
     """Kernels leave the statistics' versions alone, but BatchNorm counts its batches."""
     if not _internals.is_built(module):
         return None
-    count = _internals.own_buffers(module).get("num_batches_tracked")
+    count = dict(_internals.own_buffers(module).items()).get("num_batches_tracked")
     if count is not None and _internals.counts_batches(module):
         return id(count), _internals.version(count)
     return object() if module.training and _internals.own_buffers(module) else None
