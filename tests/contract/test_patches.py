@@ -99,10 +99,11 @@ def test_nothing_is_patched_before_it_is_needed_or_left_after_uninstall(adapter)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="`raise` restores the old traceback there")
 def test_a_users_error_has_no_frame_of_ours(MainRun):
     run = train(MainRun(MainRun.Guard()), [0])
     with pytest.raises(Exception) as caught:
         run.step(batch(1)._replace(x=batch(1).x[:, :3]))
     frames = traceback.extract_tb(caught.value.__traceback__)
     ours = [each.name for each in frames if is_own_file(each.filename)]
-    assert len(ours) <= (0 if sys.version_info >= (3, 11) else 1), ours
+    assert ours == []
