@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 import string
 
 from nanguard.remedies.source import same_code
@@ -125,6 +126,7 @@ class Spelling:
         }
         packages = {dotted.partition(".")[0] for dotted in self._imports.values()}
         portable = "keras" in packages and framework not in packages
+        portable &= hasattr(sys.modules.get("keras"), "ops")  # Keras 2 has none.
         self.dialect = "keras" if portable else framework
         self._words = _WORDS[self.dialect]
 

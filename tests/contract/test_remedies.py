@@ -81,7 +81,8 @@ def test_every_word_means_what_it_does_in_numpy(adapter, write):
     reference = spell_all("numpy", "import numpy as np", np.asarray)
     assert reference["softplus"][0, 0] == pytest.approx(math.log1p(math.exp(0.25)))
     assert reference["count"] == 4 and reference["logsumexp"].shape == (2, 1)
-    files = [IMPORTS[adapter], *["import keras"] * (adapter == "tensorflow")]
+    has_ops = adapter == "tensorflow" and hasattr(importlib.import_module("keras"), "ops")
+    files = [IMPORTS[adapter], *["import keras"] * has_ops]
     module, _, function = CONVERTERS[adapter].rpartition(".")
     for imports in files:
         words = spell_all(adapter, imports, getattr(importlib.import_module(module), function))
