@@ -125,7 +125,7 @@ def run_script(tmp_path):
 # Each of these starts processes that import a framework, or trains for thousands of steps.
 SLOW = re.compile(
     r"ranks/|test_torch_ranks|test_stand_in|test_tf_run|test_keras_backends|test_jax_devices"
-    r"|test_examples_run|on_two_ra|two_replicas|test_nanguard_run"
+    r"|test_examples_run|on_two_(ranks|replicas)|test_nanguard_run"
     r"|(test_soak|test_nothing_is_patched)\w*\[(?!numpy)"
 )
 
