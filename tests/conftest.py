@@ -49,9 +49,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    for name in ADAPTERS:  # A folder of tests must not pass for a framework that is missing.
-        if (spec := importlib.util.find_spec(name)) is not None and spec.origin is None:
-            sys.modules[name] = None
+    # The folder of that name must not pass for TensorFlow, which TensorBoard looks for.
+    if (spec := importlib.util.find_spec("tensorflow")) is not None and spec.origin is None:
+        sys.modules["tensorflow"] = None
     config.adapters = config.getoption("adapter") or ADAPTERS
     os.environ["TEST_DEVICE"] = "cuda" if config.getoption("device") else "cpu"
     if config.getoption("device") == "standin":
