@@ -68,6 +68,6 @@ def run() -> Iterator[Row]:
     for work, name, peer, target in (
         ("guarded Keras fit step", "guarded", "plain", 1.10),
         ("Keras fit step under nanguard run", "run", "plain", 1.10),
-        ("guarded Keras fit step, jit_compile=True", "guarded XLA", "plain XLA", None),
+        ("guarded Keras fit step, jit_compile=True", "guarded XLA", "plain XLA", 1.10),
     ):
         yield Row(work, "unguarded", seconds[name], seconds[peer], target)
