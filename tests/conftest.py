@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import traceback
+from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
 
 import pytest
@@ -48,10 +49,17 @@ def pytest_addoption(parser):
     )
 
 
+class NoFolders(FileFinder):
+    """A folder of tests, such as `jax`, must not be imported in place of a missing framework."""
+
+    def find_spec(self, name, target=None):
+        return None if name in ADAPTERS else super().find_spec(name, target)
+
+
 def pytest_configure(config):
-    # The folder of that name must not pass for TensorFlow, which TensorBoard looks for.
-    if (spec := importlib.util.find_spec("tensorflow")) is not None and spec.origin is None:
-        sys.modules["tensorflow"] = None
+    sys.path_importer_cache[str(Path(__file__).parent)] = NoFolders(
+        str(Path(__file__).parent), (SourceFileLoader, [".py"])
+    )
     config.adapters = config.getoption("adapter") or ADAPTERS
     os.environ["TEST_DEVICE"] = "cuda" if config.getoption("device") else "cpu"
     if config.getoption("device") == "standin":
