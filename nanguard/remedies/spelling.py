@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 import string
+import sys
 
 from nanguard.remedies.source import same_code
 from nanguard.remedies.syntax import Syntax
