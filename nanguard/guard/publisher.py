@@ -117,7 +117,7 @@ class Publisher:
             with self._warn_on_error("the diagnosis"):
                 can_replay = pending.policy.replay and source.can_replay()
                 explanation.diagnosis = found = self._investigator.explain(
-                    pending, source.recorded(), replay if can_replay else None
+                    pending, traces[0], replay if can_replay else None
                 )
                 explanation.diagnosis = found = found and source.complete(found)
                 if found and review is not None:

@@ -104,3 +104,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of the tensor, to read and write behind autograd's back."""
     data = tensor.data
     return data.to_local() if hasattr(data, "to_local") else data
+
+
+def leaves_of(roots: Iterable[torch.Tensor], kind: type = torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors of this class that a backward pass from `roots` will give gradients to."""
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), kind):
+                yield leaf

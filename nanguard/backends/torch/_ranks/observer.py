@@ -10,9 +10,9 @@ import torch
 
 from nanguard.backends.torch._arrays.deferred import Scan
 from nanguard.backends.torch._internals import distributed
-from nanguard.backends.torch._protect.parameters import Parameters
+from nanguard.backends.torch._protect.parameters import Parameters, leaves_of
 from nanguard.backends.torch._protect.ranks import Ranks, find_ranks, in_process_group, wrappers
-from nanguard.backends.torch._ranks.origin import OwnGradients, leaves_of
+from nanguard.backends.torch._ranks.origin import OwnGradients
 
 _observers: weakref.WeakSet[RankObserver] = weakref.WeakSet()
 _wrappers_made = 0
@@ -59,7 +59,7 @@ class RankObserver:
         engine = self.engine
         if engine is None:
             if not self._judged:
-                self._leaves.update(map(id, leaves_of(roots)))
+                self._leaves.update(map(id, leaves_of(roots, torch.nn.Parameter)))
                 self._all_counts = distributed.all_collectives()
             return
         if self._spoiled:  # Not at the skip, since the replay after it spoils the hook again.
@@ -110,7 +110,11 @@ class RankObserver:
         if engine is not None:
             self.by_hand = False
             # FSDP's gradients arrive at gathered copies of the parameters, found in the graph.
-            tensors = list(leaves_of(roots)) if engine.sharded else self._parameters.tensors
+            tensors = (
+                list(leaves_of(roots, torch.nn.Parameter))
+                if engine.sharded
+                else self._parameters.tensors
+            )
             self.own = OwnGradients(tensors)
 
     def _judge(self, had_passes: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,18 +67,6 @@ class OwnGradients:
                     self._handles[index] = tensor.register_hook(hook)
                 else:
                     self._handles[index] = tensor.register_post_accumulate_grad_hook(hook)
-
-
-def leaves_of(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The parameters that a backward pass from `roots` will reach."""
-    pending, seen = [root.grad_fn for root in roots], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-                yield leaf
 
 
 def _on_gradient(reference: weakref.ref[OwnGradients], index: int, given: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -88,17 +88,6 @@ class Candidates:
     def _of(self, tensor: torch.Tensor) -> _Candidate | None:
         seen = self._seen.get(id(tensor))
         return seen if seen is not None and seen.tensor() is tensor else None
-
-
-def leaves_of(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    waiting, seen = [root.grad_fn for root in roots], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
-                yield leaf
 
 
 def unowned(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

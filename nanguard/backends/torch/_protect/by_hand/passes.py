@@ -18,6 +18,7 @@ from nanguard.backends.torch._protect.backward import tensors_among
 from nanguard.backends.torch._protect.buffers import restore_others
 from nanguard.backends.torch._protect.by_hand import candidates
 from nanguard.backends.torch._protect.by_hand.gate import Gradients, HandTrained, PassGate
+from nanguard.backends.torch._protect.parameters import leaves_of
 from nanguard.backends.torch._protect.ranks import in_process_group
 from nanguard.backends.torch._protect.snapshot import copies_of, load
 from nanguard.backends.torch._thread import thread
@@ -82,7 +83,7 @@ class Passes:
             if stamp != _stamp(tensors := trained.tensors()):
                 gates.append(PassGate(trained, [t.grad for t in tensors], losses, scaled, True))
         if (self._beside if fed or gates else self._alone).due():
-            leaves = (each for each in candidates.leaves_of(roots) if each.grad is not None)
+            leaves = (each for each in leaves_of(roots) if each.grad is not None)
             if new := self._look(leaves, lambda each: each.grad, fed, scaled):
                 gates.append(PassGate(new, [t.grad for t in new.tensors()], losses, scaled, True))
         self._number += 1
