@@ -360,6 +360,61 @@ def test_threads_build_and_train_at_once(installed):
     assert len(installed) == 1
 
 
+@pytest.mark.parametrize("made_here", [False, True])
+def test_a_pass_counts_for_no_optimizer_of_another_thread(installed, made_here):
+    def build():
+        model = make_model()
+        return model, optim.SGD(model.parameters(), 0.1)
+
+    with ThreadPoolExecutor(1) as pool:
+        ours, theirs = build(), build() if made_here else pool.submit(build).result()
+        ours[1].zero_grad()
+        loss = F.mse_loss(ours[0](batch(0, NAN)[0]), batch(0)[1])
+        # Their first pass, which is healthy, runs in the middle of our bad one.
+        loss.register_hook(lambda _: pool.submit(differentiate, *theirs, *batch(1)).result() * 0)
+        loss.backward()
+        pool.submit(theirs[1].step).result()
+    assert not installed
+    ours[1].step()
+    assert [each.action for each in installed] == ["skip"]
+
+
+def test_steps_may_each_run_in_a_new_thread(installed):
+    model = make_model()
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    def step(x, y):
+        differentiate(model, optimizer, x, y)
+        for each in model.parameters():
+            each.grad.nan_to_num_()  # Only the pass shows the fault.
+        optimizer.step()
+
+    # They stay alive, since a thread that ends passes its identity on.
+    pools = [ThreadPoolExecutor(1) for _ in range(3)]
+    for pool, pair in zip(pools, batches(2, bad_at=2), strict=True):
+        pool.submit(step, *pair).result()
+    for pool in pools:
+        pool.shutdown()
+    assert [(each.step, each.diagnosis.rows) for each in installed] == [(2, [3])]
+
+
+def test_no_garbage_is_collected_while_the_recorder_holds_the_generators_lock(installed):
+    model, x, inside = make_model(), batch(0)[0], []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    def note_call(frame, event, function):
+        if event.startswith("c_") and function == torch.default_generator.get_state:
+            inside.append(gc.isenabled())
+
+    sys.setprofile(note_call)
+    try:
+        model(x).sum().backward()
+    finally:
+        sys.setprofile(None)
+    optimizer.step()
+    assert inside and not any(inside) and gc.isenabled()
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot pass for a new one")
 def test_a_release_newer_than_any_tested_is_probed_and_guarded():
     source = """if True:

@@ -15,7 +15,7 @@ from nanguard.backends.torch._arrays.deferred import Scan, scan_later
 from nanguard.backends.torch._arrays.device import Detail
 from nanguard.backends.torch._device.schedule import UNSEEN, Schedule
 from nanguard.backends.torch._explain import interface as explain
-from nanguard.backends.torch._protect.parameters import Parameters, holds_data, local
+from nanguard.backends.torch._protect.parameters import Parameters, holds_data, leaves_of, local
 from nanguard.backends.torch._protect.ranks import Ranks, in_process_group
 from nanguard.backends.torch._ranks.observer import RankObserver
 from nanguard.backends.torch._thread import inside_backward, thread
@@ -36,6 +36,8 @@ class Pass:
 
 
 _active: set[weakref.ref[BackwardObserver]] = set()
+# The threads that are in a backward pass, each with whether another thread's has overlapped it.
+_passing: dict[int, list[bool]] = {}
 
 
 class ByHand:
@@ -61,7 +63,7 @@ class BackwardObserver:
         self.passes: list[Pass] = []
         self._first_gradient: Callable[[], torch.Tensor | None] = lambda: None
         self._left: list[int] = []  # the stamp after the last pass, if that was not read
-        self.training_thread: int | None = None  # the thread of the last update
+        self.training_thread: int | None = None  # of the last pass or update
         self._stamp: list[int] = []
         self._missed = 0
         self._wake_hooks: list[Any] = []
@@ -115,6 +117,7 @@ class BackwardObserver:
                 self._suspend()
             return
         self._missed, thread.fed_pass = 0, thread.passes
+        self.training_thread = threading.get_ident()
         if len(self.passes) == _MOST_PASSES:
             del self.passes[0]
         if gradients:  # FSDP has none before it reduces them, nor for an empty shard.
@@ -128,6 +131,9 @@ class BackwardObserver:
         self.passes.append(Pass(losses, scan, call, own or []))
         if self.on_scan is not None:
             self.on_scan(scan)
+
+    def has_any(self, tensor_ids: set[int]) -> bool:
+        return not tensor_ids.isdisjoint(map(id, self._parameters.tensors))
 
     def _are_kept(self, gradients: Sequence[torch.Tensor]) -> bool:
         """Engines replace gradients with views of their buckets, or hold them out of sight."""
@@ -170,28 +176,50 @@ def _observe_pass(backward: Callable[..., Any], tensors: Any, /, *args: Any, **k
     losses, thread.unscaled = thread.unscaled or roots, []
     thread.passes += 1
     call = explain.before_backward(tensors, args, kwargs)
-    observers, active = _observers(), _active.copy()
-    for observer in observers:
-        observer.before_pass(roots)
-    by_hand = ByHand.passes and ByHand.passes()
-    stamps = by_hand and by_hand.before_backward()
-    result = backward(tensors, *args, **kwargs)
-    for observer in observers if _active == active else _observers():  # A hook may wake one.
-        if thread.recorder is None:
-            observer.after_pass(losses, call)
-        else:
-            explain.call_paused(observer.after_pass, losses, call)
+    here = threading.get_ident()
+    overlapped = _passing[here] = [False]
+    try:
+        if len(_passing) > 1:
+            for each in list(_passing.values()):
+                each[0] = True
+        observers, active = _observers(roots, overlapped[0]), _active.copy()
+        for observer in observers:
+            observer.before_pass(roots)
+        by_hand = ByHand.passes and ByHand.passes()
+        stamps = by_hand and by_hand.before_backward()
+        result = backward(tensors, *args, **kwargs)
+        if _active != active or overlapped[0]:  # A hook may have woken one.
+            observers = _observers(roots, overlapped[0])
+        for observer in observers:
+            if thread.recorder is None:
+                observer.after_pass(losses, call)
+            else:
+                explain.call_paused(observer.after_pass, losses, call)
+    finally:
+        _passing.pop(here, None)
     if by_hand:
         by_hand.after_backward(stamps, roots, losses)
     return result
 
 
-def _observers() -> list[BackwardObserver]:
-    """The observers that are not suspended, except those whose optimizer another thread trains."""
-    found, here = [], (None, threading.get_ident())
+def _observers(roots: Sequence[torch.Tensor], overlapped: bool) -> list[BackwardObserver]:
+    """Those that this thread's pass may feed.
+
+    Changed gradients prove nothing where another thread may have changed them, and a pass that
+    was counted for the wrong optimizer would be replayed while its own thread trains on. The
+    graph tells then. It is not asked otherwise, since it is slow and checkpointing hides weights.
+    """
+    found, unsure, here = [], [], threading.get_ident()
     for reference in list(_active):
-        if (observer := reference()) is not None and observer.training_thread in here:
-            found.append(observer)
+        if (observer := reference()) is not None:
+            owner = observer.training_thread
+            if owner == here or (owner is None and not overlapped):
+                found.append(observer)
+            elif owner not in _passing:
+                unsure.append(observer)
+    if unsure:
+        reached = set(map(id, leaves_of(roots)))
+        found += [each for each in unsure if each.has_any(reached)]
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 import sys
 import weakref
@@ -132,9 +133,18 @@ def _module_of(device: torch.device) -> Any:
 
 
 def _get_state(source: Any) -> torch.Tensor:
-    if type(source) is torch.device:
-        return _module_of(source).get_rng_state(source)
-    return source.get_state()
+    """PyTorch makes the tensor while it holds the generator's lock. Before Python 3.12 that can
+    start a collection, in which another thread may take the GIL and wait for that lock for ever."""
+    collects = gc.isenabled()
+    try:
+        if collects:
+            gc.disable()
+        if type(source) is torch.device:
+            return _module_of(source).get_rng_state(source)
+        return source.get_state()
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _set_state(source: Any, state: torch.Tensor) -> None:
