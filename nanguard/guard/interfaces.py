@@ -6,7 +6,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from nanguard.core.decision import Decision
 from nanguard.core.incident import Diagnosis
@@ -96,6 +96,8 @@ class Replayable:
     """What an adapter can show of a bad step. By default, that is nothing."""
 
     review: Reviewer | None = None
+    # What the step is about to return to the script. None if that can read any of its values.
+    results: Sequence[Any] | None = ()
 
     def batch(self) -> Batch | None:
         return None

@@ -49,6 +49,9 @@ class Progress:
         self.streak: int | None = None  # None before its first step
         self.patient = patient
         self._model = _Model()
+        self._before_good: tuple[int | None, str | None, tuple[float | None, int, int]] | None = (
+            None
+        )
         _process.save_stalled = None  # The next trial of a sweep needs the memory.
         if model is not None and id(model) not in _process.models:
             with contextlib.suppress(TypeError):  # It cannot be weakly referenced.
@@ -61,6 +64,11 @@ class Progress:
         return Progress(model, self.patient)
 
     def good_step(self) -> None:
+        self._before_good = (
+            self.streak,
+            self._model.status,
+            (_process.last_good, _process.streak, _process.fruitless),
+        )
         _process.last_good = monotonic()
         if self.streak != 0 or _process.streak:
             self.streak = _process.streak = _process.fruitless = 0
@@ -68,7 +76,16 @@ class Progress:
             run.note("stop", False)  # The script has caught it, and goes on.
             self._become("learning")
 
+    def take_back_good_step(self) -> None:
+        """For one that has turned out bad. Else a run of such steps would never be a streak."""
+        if self._before_good is not None:
+            self.streak, status, process = self._before_good
+            _process.last_good, _process.streak, _process.fruitless = process
+            self._before_good = None
+            self._become(status)
+
     def bad_step(self) -> None:
+        self._before_good = None
         if _process.last_good is None:
             _process.last_good = monotonic()
         if self.streak is None:  # A new optimizer does not start the count afresh.
@@ -87,10 +104,11 @@ class Progress:
         quiet = _process.last_good is not None and monotonic() - _process.last_good > QUIET_SECONDS
         return quiet and (self.streak or 0) >= STREAK
 
-    def _become(self, status: str) -> None:
+    def _become(self, status: str | None) -> None:
         if self._model.status is not None:
             _process.counts[self._model.status] -= 1
-        _process.counts[status] += 1
+        if status is not None:
+            _process.counts[status] += 1
         self._model.status = status
         _process.publish()
 

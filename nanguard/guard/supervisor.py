@@ -28,6 +28,8 @@ from nanguard.guard.batches import BadBatch
 from nanguard.guard.interfaces import Replayable, Restorable
 from nanguard.guard.losses import ObservedLosses
 from nanguard.guard.publisher import Publisher
+from nanguard.guard.side_state.review import Review, Surroundings
+from nanguard.guard.side_state.variables import VariableReader
 from nanguard.guard.tracker import Tracker
 from nanguard.reporting.console import say, say_on_terminal
 from nanguard.reporting.failures import WarnOnError
@@ -49,6 +51,8 @@ class Supervisor:
     """Each adapter has a subclass, which its `Guard` and `nanguard.install` both work through."""
 
     framework: ClassVar[str]
+    # With one, sums and carried state that a skipped batch has spoiled are named.
+    variable_reader: ClassVar[VariableReader | None] = None
 
     def __init__(
         self,
@@ -176,6 +180,7 @@ class Supervisor:
         if tracker is not None and pending.headline is None:
             self._apply_unset_limits(pending, tracker)
             self._join_batch(pending)
+            self._watch_variables(pending, source, tracker)
         stop = self._publisher.publish(pending, source, tracker, self.trace_hint)
         if stop is not None:
             run.note("stop")
@@ -257,6 +262,17 @@ class Supervisor:
         pending.same_batch = True
         if batch.size > _MOST_EXPLAINED:
             pending.policy = dataclasses.replace(pending.policy, replay=False)
+
+    def _watch_variables(
+        self, pending: PendingIncident, source: Replayable, tracker: Tracker
+    ) -> None:
+        if self.variable_reader is None or pending.kind != "nonfinite" or pending.action == "warn":
+            return
+        if tracker.surroundings is None:
+            tracker.surroundings = Surroundings(self.variable_reader, self.warn_on_error)
+            tracker.say_once = functools.partial(Supervisor.say_once, weakref.proxy(self))
+        tracker.surroundings.after_skip(pending.measurements.loss)
+        source.review = Review(pending.step, tracker.surroundings, source.results)
 
     def _apply_unset_limits(self, pending: PendingIncident, tracker: Tracker) -> None:
         """Where the user has set no limit, a run is stopped only when nothing else goes well."""

@@ -21,6 +21,7 @@ from nanguard.core.stats import ScanResult, Stats
 from nanguard.core.trend import BLOCK, LayerStats, Point, Trend
 from nanguard.guard.interfaces import Gate, Restorable, Savable, SavedWeights
 from nanguard.guard.progress import STREAK, Progress
+from nanguard.guard.side_state.review import Surroundings
 from nanguard.guard.snapshots import Snapshots
 from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
@@ -78,6 +79,9 @@ class Tracker:
         self.last_update = 0  # orders the trackers of a process
         # Set when the host changes `state` or `step`, so that a graph's copy must be replaced.
         self.changed = False
+        # From the first bad step on, where the supervisor has a `variable_reader`.
+        self.surroundings: Surroundings | None = None
+        self.say_once: Callable[[str, str], None] = lambda _, text: say(text)
         self._on_step = on_step
         self._target = None if target is None else weakref.ref(target)
         self._state_before = self.state  # of the last update
@@ -126,6 +130,8 @@ class Tracker:
     def revise_last(self, measurements: Measurements, *, undone: bool) -> PendingIncident | None:
         """Judges the last step again, where a graph passed it but could not see all of it."""
         self.step, self.state = self.step - 1, self._state_before
+        if self.progress is not None:
+            self.progress.take_back_good_step()
         pending = self._count(measurements, self._judge(measurements))
         if not undone:
             self.skipped = False
@@ -189,6 +195,8 @@ class Tracker:
             self._snapshots.observe(norm)
         if self.progress is not None:
             self.progress.good_step()
+        if self.surroundings is not None and self.surroundings.sums.waiting:
+            self.surroundings.after_good_update(self.say_once)
         if step % BLOCK == 0 and not self._has_warned_of_growth:
             self._warn_of_growth(step)
         self._on_step(step, loss, norm)

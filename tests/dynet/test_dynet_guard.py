@@ -332,3 +332,23 @@ def test_the_guard_does_not_keep_a_trainer_alive():
     gc.collect()
     assert trainer() is None
     assert not supervisor_of(guard)._protected
+
+
+@pytest.mark.parametrize("read", ["npvalue", "value"])
+def test_carried_state_and_a_sum_of_losses_are_named(read, caplog):
+    guard, model = Guard(Policy(patience=9)), dy.ParameterCollection()
+    weight = model.add_parameters((4, 3))
+    trainer, state, total = guard.protect(dy.SimpleSGDTrainer(model), model), np.zeros(4), 0.0
+    for index in range(8):
+        dy.renew_cg()
+        x = dy.inputTensor([1.0, np.nan if index == 1 else 0.0, 1.0])
+        before = dy.inputTensor(np.zeros(4) if index == 4 else state)
+        loss = dy.squared_norm(after := dy.affine_transform([before, weight, x]))
+        loss.backward()
+        trainer.update()
+        state = getattr(after, read)()
+        total += loss.value()
+    first, *later = (each.diagnosis for each in guard.incidents)
+    assert first.cause == "bad-input" and len(later) == 2
+    assert all("the state `state`" in each.detail for each in later)
+    assert "the script's `total`" in caplog.text

@@ -98,3 +98,23 @@ def test_a_stop_saves_the_last_good_weights(tmp_path):
         guard.protect(lambda: params["w"].fill(np.nan), params)()
     [path] = (tmp_path / "weights").iterdir()
     assert np.load(path)["w"].tolist() == [1, 1]
+
+
+def test_carried_state_and_a_sum_of_losses_are_named(caplog):
+    guard, weight = Guard(Policy(patience=9)), np.ones((3, 4))
+
+    def step(x, before):
+        after = np.tanh(x @ weight + before)
+        weight[...] -= 0.01 * x.T @ after
+        return after.mean(), after
+
+    step, state, total = guard.protect(step, weight), np.zeros((5, 4)), 0.0
+    for index in range(8):
+        x = np.ones((5, 3))
+        x[2, 0] = np.nan if index == 1 else 0
+        loss, state = step(x, np.zeros((5, 4)) if index == 4 else state)
+        total += loss
+    first, *later = (each.diagnosis for each in guard.incidents)
+    assert first.rows == [2] and len(later) == 2
+    assert all("the state `state`" in each.detail and not each.rows for each in later)
+    assert "the script's `total`" in caplog.text

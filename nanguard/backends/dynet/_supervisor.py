@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import _dynet
+import numpy as np
 
 from nanguard.backends.dynet._explain.lines import lines
 from nanguard.backends.dynet._explain.recorder import index_of, is_bad, trace_graph
@@ -22,6 +23,7 @@ from nanguard.core.measurements import Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.losses import find_loss, loss_value
+from nanguard.guard.side_state.variables import VariableReader
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
 from nanguard.reporting.reporter import Batch
@@ -29,10 +31,21 @@ from nanguard.reporting.reporter import Batch
 supervisors: weakref.WeakSet[DyNetSupervisor] = weakref.WeakSet()
 
 
+class _Reader(VariableReader):
+    """An expression ends with its graph, so a script carries state as an array or a list."""
+
+    finite_test = "math.isfinite(loss.value())"
+
+    def array(self, value: Any) -> Any:
+        is_vector = type(value) is list and value and all(type(it) is float for it in value)
+        return np.array(value) if is_vector else super().array(value)
+
+
 class DyNetSupervisor(Supervisor):
     """DyNet has one graph for each process, so graphs are known here by their version."""
 
     framework = "dynet"
+    variable_reader = _Reader()
     updated_graph: ClassVar[int | None] = None  # the last in which any supervisor saw an update
 
     def set_up(self) -> None:

@@ -13,8 +13,10 @@ from nanguard.backends.numpy._explain.replay import NumpyReplay
 from nanguard.backends.numpy._protect.gate import NumpyGate, ProtectedParams
 from nanguard.core import rules
 from nanguard.core.measurements import Role
+from nanguard.core.tree import flatten
 from nanguard.guard.losses import find_loss, loss_value
 from nanguard.guard.replay.sandbox import StepInfo
+from nanguard.guard.side_state.variables import VariableReader
 from nanguard.guard.step import StepCall, replaying
 from nanguard.guard.supervisor import Report, Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
@@ -22,6 +24,7 @@ from nanguard.patching.tracebacks import hide_own_frames
 
 class NumpySupervisor(Supervisor):
     framework = "numpy"
+    variable_reader = VariableReader()
 
     def protect(self, step: Callable[..., Any], params: Any) -> Callable[..., Any]:
         if getattr(step, "_nanguard_protected", None) is not None:
@@ -80,6 +83,8 @@ class NumpySupervisor(Supervisor):
             loss = self._take_loss(call, result) if call.gates else None
             for gate in call.gates:
                 if pending := gate.settle(loss):
+                    with contextlib.suppress(ValueError):  # It may be cyclic.
+                        source.results = flatten(result, strict=False)[1]
                     call.held.append(Report(gate.supervisor, pending, source))
         return result
 

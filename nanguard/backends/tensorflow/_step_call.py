@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import notices, tracing
 from nanguard.backends.tensorflow._explain.batches import FunctionCall
-from nanguard.backends.tensorflow._explain.replay import ReplayPlan
+from nanguard.backends.tensorflow._explain.replay import ReplayPlan, leaves_of
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, facts_of
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Buffer
@@ -68,6 +68,7 @@ class TrainingCall(StepCall):
     def run(self, function: Callable[..., Any]) -> Any:
         if (trainer := TrainerCall.running()) is not None:
             trainer.compiled = self
+        result = None
         try:
             with self:
                 result = function(*self.args, **self.kwargs)
@@ -75,7 +76,7 @@ class TrainingCall(StepCall):
             notices.note_failure(error, self.plan_to_mark)
             raise
         finally:
-            bad = self._incidents and self.report()
+            bad = self._incidents and self.report(result)
         if bad:
             local.eager_pass.reported = result
         if self._metrics:
@@ -132,14 +133,17 @@ class TrainingCall(StepCall):
         """Keeps incidents until the call ends. Only then is it known how to replay each."""
         self._incidents += [(target, pending) for pending in incidents]
 
-    def report(self) -> bool:
+    def report(self, result: Any = None) -> bool:
         """Reports the incidents that are held. True if a step was bad."""
         incidents, self._incidents = self._incidents, []
         bad_calls = self._take_bad_calls()
-        report_all(
+        reports = [
             Report(each.supervisor, pending, self._plan(each, pending, bad_calls))
             for each, pending in incidents
-        )
+        ]
+        for source in filter(None, (each.source for each in reports)):
+            source.results = leaves_of(result)
+        report_all(reports)
         return any(pending.kind != "spike" for _, pending in incidents)
 
     def _take_bad_calls(self) -> _BadCalls:

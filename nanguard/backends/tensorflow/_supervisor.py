@@ -32,6 +32,7 @@ from nanguard.backends.tensorflow._optimizers.dispatch import (
     protected,
     protections,
 )
+from nanguard.backends.tensorflow._protect.script_variables import TensorFlowReader
 from nanguard.backends.tensorflow._protect.side_state import dropped_buffers
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import local
@@ -47,6 +48,7 @@ _DROPPED = (
 
 class TensorFlowSupervisor(Supervisor):
     framework = "tensorflow"
+    variable_reader = TensorFlowReader()
 
     def set_up(self) -> None:
         tracing.enlist(self)

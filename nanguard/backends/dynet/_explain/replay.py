@@ -23,6 +23,8 @@ from nanguard.reporting.reporter import Batch
 class GraphReplay(Replayable):
     """Reads the live graph. `early_trace` is of an earlier graph of the update that was bad."""
 
+    results = None
+
     def __init__(
         self,
         pending: PendingIncident,

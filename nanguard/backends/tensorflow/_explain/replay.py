@@ -220,12 +220,12 @@ def of_replica(structure: Any, replica: int) -> Any:
         spread = isinstance(value, tf.distribute.DistributedValues)
         return value.values[replica] if spread and not isinstance(value, tf.Variable) else value
 
-    if not any(isinstance(each, tf.distribute.DistributedValues) for each in _leaves(structure)):
+    if not any(isinstance(each, tf.distribute.DistributedValues) for each in leaves_of(structure)):
         return structure
     return tf.nest.map_structure(select, structure)
 
 
-def _leaves(structure: Any) -> list[Any]:
+def leaves_of(structure: Any) -> list[Any]:
     try:
         return tf.nest.flatten(structure)
     except TypeError:  # a dict whose keys cannot be sorted

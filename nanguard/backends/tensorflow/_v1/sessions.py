@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import notices
-from nanguard.backends.tensorflow._explain.replay import LATER_STATE
+from nanguard.backends.tensorflow._explain.replay import LATER_STATE, leaves_of
 from nanguard.backends.tensorflow._step.errors import CheckFailed
 from nanguard.backends.tensorflow._step.variables import SessionStore
 from nanguard.backends.tensorflow._v1 import ancestry
@@ -92,7 +92,7 @@ def _run_guarded(
     everything = fetches, draws, [each.counts for each in plan.checks]
     result, draws, counts = original(session, everything, feed, *args, **kwargs)
     with state.lock:
-        bad = run.settle(draws)
+        bad = run.settle(draws, result)
     for check, found in zip(plan.checks, counts, strict=True):
         if found.any() and not bad:
             raise CheckFailed(check.name, found)
@@ -156,7 +156,7 @@ class _Run:
             target.prepare()
         self._before = self._store.read(self._kept)
 
-    def settle(self, draws: Sequence[Any]) -> bool:
+    def settle(self, draws: Sequence[Any], result: Any) -> bool:
         """True if a step was bad."""
         reports = []
         for update, drawn in zip(self._plan.updates, draws, strict=True):
@@ -169,6 +169,7 @@ class _Run:
                 pairs = zip(update.drawn, drawn, strict=False)
                 data = {tensor: it for tensor, it in pairs if ancestry.draws_data(tensor.op)}
                 source = _SessionReplay(_batch(data | self._feed), replay)
+                source.results = leaves_of(result)
                 reports += [Report(update.target.supervisor, each, source) for each in incidents]
         report_all(reports)
         return any(each.pending.kind != "spike" for each in reports)
