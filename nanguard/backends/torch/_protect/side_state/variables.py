@@ -1,61 +1,41 @@
-"""Reads the variables of the script's functions that are running."""
+"""Reads PyTorch's tensors and modules among the script's own variables."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from nanguard.core.sites import is_user_file, locals_of
+from nanguard.backends.torch._protect.parameters import holds_floats
+from nanguard.guard.side_state.variables import VariableReader
 
-_MOST_ITEMS, _MOST_VARIABLES, _DEPTH = 16, 5000, 3
 _MODULES_OWN = frozenset(vars(torch.nn.Module()))
-_OPAQUE = (type, ModuleType, torch.Tensor, torch.optim.Optimizer)
 
 
-class Variable(NamedTuple):
-    name: str  # as the script would write it, such as "self.state[0]"
-    value: Any
-    file: str
+class TorchReader(VariableReader):
+    opaque = (*VariableReader.opaque, torch.Tensor, torch.optim.Optimizer)
+    finite_test = "math.isfinite(loss.item())"
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        found = super().attributes(value)
+        if issubclass(type(value), torch.nn.Module):
+            found = {k: v for k, v in found.items() if k not in _MODULES_OWN}
+            found.update(value.named_children())
+        return found
+
+    def array(self, value: Any) -> Any:
+        return value if type(value) is torch.Tensor and holds_floats(value) else None
+
+    def is_finite(self, value: Any) -> bool | None:
+        if type(value) is torch.Tensor and value.dim() == 0 and value.is_floating_point():
+            return None if value.is_meta else bool(value.isfinite())
+        return super().is_finite(value)
+
+    def is_computed(self, value: Any) -> bool:
+        return value.grad_fn is not None
+
+    def reset(self, name: str, value: Any) -> str:
+        return f"set {name} = {name}.detach().nan_to_num(0, 0, 0)"
 
 
-def visible_variables() -> list[Variable]:
-    """Those of the user's frames, innermost first, with the attributes and items that they hold.
-
-    A name that several frames have is given once. Do not keep the result.
-    """
-    found: dict[str, Variable] = {}
-    seen: set[int] = set()
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_user_file(file := frame.f_code.co_filename):
-            level = [
-                (name, value)
-                for name, value in locals_of(frame).items()
-                if name not in found and not name.startswith("__")
-            ]
-            for _ in range(_DEPTH):
-                found.update((name, Variable(name, value, file)) for name, value in level)
-                fresh = {id(value): (name, value) for name, value in level if id(value) not in seen}
-                seen.update(fresh)
-                level = [pair for each in fresh.values() for pair in _parts(*each)]
-                del level[_MOST_VARIABLES:]
-        frame = frame.f_back
-    return list(found.values())
-
-
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
-    if issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:
-        yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))
-    elif issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
-        yield from ((f"{name}[{key!r}]", each) for key, each in list(dict.items(value)))
-    elif not issubclass(kind, _OPAQUE) and kind.__dictoffset__:
-        attributes = dict(object.__getattribute__(value, "__dict__"))
-        if issubclass(kind, torch.nn.Module):
-            attributes = {k: v for k, v in attributes.items() if k not in _MODULES_OWN}
-            attributes.update(value.named_children())
-        yield from ((f"{name}.{key}", each) for key, each in attributes.items())
+visible_variables = TorchReader().visible
