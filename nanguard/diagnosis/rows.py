@@ -123,7 +123,7 @@ def _share_a_batch(terms: Sequence[Value], batch: BatchAxis) -> bool:
         return False
     first, last = (_ancestors(each) & batch.entries for each in (terms[0], terms[-1]))
     whole = any(each.shape[0] == len(terms) for each in first)  # which the list takes apart
-    return bool(first) and first <= last and not whole
+    return bool(first and last) and (first <= last or last <= first) and not whole
 
 
 def _ancestors(value: Value) -> set[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Iterator
@@ -82,7 +83,13 @@ class VariableReader:
             frame = frame.f_back
         return list(found.values())
 
-    def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def _parts(self, name: str, value: Any) -> list[tuple[str, Any]]:
+        # Compiled classes may deny their table, and a subclass may do anything when it is read.
+        with contextlib.suppress(Exception):
+            return list(self._read_parts(name, value))
+        return []
+
+    def _read_parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = type(value)
         if issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:
             yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))

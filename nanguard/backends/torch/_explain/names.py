@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -25,7 +26,10 @@ def variables(frames: Iterable[FrameType]) -> dict[int, str]:
         for name, value in named:
             if issubclass(type(value), torch.Tensor) and not name.startswith(("_", ".")):
                 found.setdefault(id(value), name)
-        named = [pair for name, value in named for pair in _parts(name, value)]
+        outer, named = named, []
+        for name, value in outer:
+            with contextlib.suppress(Exception):  # A compiled class may deny its table.
+                named += _parts(name, value)
     return found
 
 
@@ -47,11 +51,13 @@ def public(path: Iterable[Any]) -> list[Any]:
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
         return [
             (f"{name}[{key!r}]", it) for key, it in dict.items(value) if type(key) in (str, int)
         ]
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return [(f"{name}.{key}", it) for key, it in zip(kind._fields, value, strict=False)]
     if kind in (list, tuple) and len(value) <= _MOST_ITEMS:
         return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
     if kind.__new__ is object.__new__ and kind.__dictoffset__ and not name.startswith("_"):

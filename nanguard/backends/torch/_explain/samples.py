@@ -22,6 +22,7 @@ from nanguard.core.scan import scan
 from nanguard.core.sites import Site, current_site
 from nanguard.core.tree import arrays
 from nanguard.diagnosis.diagnose import compose, diagnose
+from nanguard.diagnosis.fixes import fix_for
 from nanguard.diagnosis.limits import Abandoned, current_limit
 from nanguard.diagnosis.trace import Finding, Record, Trace, Value
 from nanguard.guard.replay.effects import StepEffects
@@ -48,7 +49,9 @@ def with_samples(
     with contextlib.suppress(Abandoned, Exception):  # The data set's own code may do anything.
         if culprit is not None:
             found = _bad_samples(fetched, indices, culprit.value)
-            diagnosis = _blame_data_set(diagnosis, dataset, found[0]) if found else diagnosis
+            if found:
+                diagnosis = _with_rows_of(diagnosis, culprit.value, len(indices))
+                diagnosis = _blame_data_set(diagnosis, dataset, found[0])
         else:
             values = [each.value for each in tagged if each.value is not None]
             found = _samples_of_rows(diagnosis, fetched, indices, trace, values)
@@ -80,11 +83,24 @@ def _bad_samples(fetched: Fetched, indices: list[int], value: Value | None) -> l
     if len(indices) == 1:
         return indices
     if value is not None and value.shape[:1] == (len(indices),) and _keeps_order(fetched, indices):
-        rows = value.kinds().reshape(len(indices), -1).any(axis=1)
-        return [indices[row] for row in np.flatnonzero(rows)]
+        return [indices[row] for row in _bad_rows(value)]
     dataset = fetched.dataset()
     with _unnoticed(dataset):
         return [each for each in indices if not _is_finite(_fetch(dataset, each))]
+
+
+def _with_rows_of(diagnosis: Diagnosis, value: Value | None, size: int) -> Diagnosis:
+    """Mends rows that the trace has missed, or has counted in something else, such as anchors."""
+    if value is None or diagnosis.batch_size in (size, *value.shape[:2]):
+        return diagnosis
+    diagnosis = replace(diagnosis, rows=None, batch_size=None, fix=fix_for("torch", "bad-input"))
+    if value.shape[:1] != (size,):
+        return diagnosis
+    return replace(diagnosis, rows=_bad_rows(value), batch_size=size)
+
+
+def _bad_rows(value: Value) -> list[int]:
+    return np.flatnonzero(value.kinds().reshape(value.shape[0], -1).any(axis=1)).tolist()
 
 
 def _samples_of_rows(

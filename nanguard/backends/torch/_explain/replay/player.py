@@ -41,7 +41,7 @@ class Player:
         self.doubt = plan.doubt
         self.unseen: set[Outside] = set()  # made by code that neither the log nor the replay saw
         self._screen = Screen(setting.together)
-        self._sandbox = ReplaySandbox(self._screen)
+        self._sandbox = ReplaySandbox(self._screen, setting.together)
         self._results: dict[Entry, list[torch.Tensor]] = {}
         self._outside: dict[Outside, torch.Tensor] = {}
         self._trained = set(map(id, setting.trained))

@@ -33,7 +33,10 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 class ReplaySandbox:
-    def __init__(self, screen: Screen) -> None:
+    """`together`: the model is sharded, and its engine's own state must be left as it goes."""
+
+    def __init__(self, screen: Screen, together: bool) -> None:
+        self._together = together
         self.saw_update = False  # of an optimizer that no guard protects
         self._screen = screen
         self._undo = contextlib.ExitStack()
@@ -49,6 +52,8 @@ class ReplaySandbox:
             for module in modules:
                 self._meet(module)
             hooks = [hook for module in self._modules for hook in hooks_of(module)]
+            for hook in () if self._together else hooks:
+                self._keep_owner(hook)
             undo.enter_context(StepEffects(len, [*functions, *self._modules, *hooks]).preserved())
             if functions:
                 key = f"replay.{threading.get_ident()}"
@@ -79,6 +84,15 @@ class ReplaySandbox:
                 flag, gradient = tensor.requires_grad, tensor.grad
                 self._undo.callback(_put_back, tensor, tensor.data, flag, gradient)
                 tensor.grad = None
+                if not self._together:  # Hooks keep per-sample gradients and counters there.
+                    keep_attributes(vars(tensor), self._undo)
+
+    def _keep_owner(self, hook: Any) -> None:
+        """An installed package's object that collects what passes through a module."""
+        owner = getattr(getattr(hook, "func", hook), "__self__", None)
+        if id(owner) not in self._seen and type(getattr(owner, "__dict__", None)) is dict:
+            self._seen.add(id(owner))
+            keep_attributes(vars(owner), self._undo)
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if not _internals.versions.is_compiling() and replaying():

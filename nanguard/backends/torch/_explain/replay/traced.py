@@ -55,6 +55,9 @@ class StepPlayer(Player):
         if recorder is None:
             return
         tag = self.setting.flight.batches.tag_of(real)
+        if tag is None and outside not in self.unseen and not isinstance(real, torch.nn.Parameter):
+            with recorder.own_work():
+                tag = _tag_of_equal(real, list(self.setting.flight.batches.tags.values()))
         name = self._variables.get(id(real)) or self._arguments.get(id(real), "")
         name = name or (names.at_path("batch", tag.path) if tag else "")
         name = UNSEEN if outside in self.unseen and tag is None else name
@@ -82,6 +85,12 @@ class StepPlayer(Player):
             self.recorder.name(result, self._results_named.get(entry) or part or "")
             if not (given or entry.kind & kinds.OPAQUE) and result.dim() > 1:
                 self.recorder.forget(result)  # made from nothing, as a batch may be
+
+    def failed(self, entry: Entry, args: Any, kwargs: Any, error: Exception) -> bool:
+        """A hook may refuse a second backward pass. A bad loss is explained without one."""
+        if entry.kind != kinds.BACKWARD or self.recorder is None or self.setting.together:
+            return False
+        return any(value.marks is not None for _, value in self.recorder.trace.targets)
 
     @functools.cached_property
     def _results_named(self) -> dict[Entry, str]:
@@ -154,6 +163,24 @@ class CheckPlayer(StepPlayer):
             values = [self.recorder.value_of(each) for each in tensors if _is_inexact(each)]
             return [each for each in values if each is not None and each.marks is not None]
         return []
+
+
+def _tag_of_equal(tensor: torch.Tensor, tags: list[Tag]) -> Tag | None:
+    """For a batch that came a way which the log does not see, as through `Variable` or NumPy."""
+    if not _is_dense(tensor) or tensor.numel() < 2 or (tensor == tensor.flatten()[0]).all():
+        return None  # Constants are equal by chance.
+    loaded = [(tag, it) for tag in tags if (it := tag.tensor()) is not None and _is_dense(it)]
+    equal = [
+        tag
+        for tag, each in loaded
+        if each.shape == tensor.shape and torch.allclose(each.to(tensor), tensor, 0, 0, True)
+    ]
+    return equal[0] if len({each.fetched for each in equal}) == 1 else None
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def _scalars(player: Player, result: Any) -> list[torch.Tensor]:

@@ -55,7 +55,9 @@ class HandTrained:
         self.surroundings = Surroundings(supervisor.warn_on_error)
         self.explainer = explain.Explainer(supervisor, tracker, Parameters(()))
         self._tensors = list(map(weakref.ref, tensors))
-        known = {id(each.value): each.name for each in reversed(visible_variables())}
+        known: dict[int, str] = {}
+        with supervisor.warn_on_error("reading the script's variables"):
+            known = {id(each.value): each.name for each in reversed(visible_variables())}
         ours = set(map(id, tensors))
         # Where an optimizer that is not used already has the buffers' copy.
         self.buffers: weakref.WeakSet[Buffers] = weakref.WeakSet()
