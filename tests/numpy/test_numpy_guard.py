@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,11 +79,11 @@ def test_a_replay_is_silent_and_leaves_no_mark(capsys, caplog):
     assert marks == run(Policy(replay=False))[1]
 
 
-def test_a_step_that_draws_its_data_is_traced_later_instead_of_replayed():
-    weights, guard, batches = np.ones(2), Guard(), iter([BAD, GOOD, BAD, GOOD])
+def test_a_step_that_pops_its_data_is_traced_later_instead_of_replayed():
+    weights, guard, batches = np.ones(2), Guard(), deque([BAD, GOOD, BAD, GOOD])
 
     def step():
-        weights[:] -= np.sqrt(next(batches))
+        weights[:] -= np.sqrt(batches.popleft())
 
     step = guard.protect(step, weights)
     for _ in range(4):

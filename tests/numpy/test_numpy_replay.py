@@ -44,8 +44,40 @@ class Loader:
 @pytest.mark.parametrize("method", ["take", "loop", "hidden"])
 def test_no_batch_is_taken_from_an_iterator(method):
     batches = iter([BAD, GOOD])
-    assert diagnosis_of(getattr(Loader(batches), method)) is None
-    assert len(list(batches)) == 1
+    loader = Loader(batches)
+    diagnosis = diagnosis_of(getattr(loader, method))
+    assert diagnosis is None if method == "hidden" else diagnosis.cause == "domain"
+    assert loader.sources["train"] is batches and len(list(batches)) == 1
+
+
+def test_a_source_that_cannot_be_stood_in_for_is_left_alone():
+    sources = (iter([BAD, GOOD]),)
+    assert diagnosis_of(lambda: next(sources[0])) is None
+    assert len(list(sources[0])) == 1
+
+
+def test_a_step_sees_its_loader_as_it_is_and_a_replay_the_same_random_numbers():
+    class Shuffled:
+        epoch = 0
+
+        def __iter__(self):
+            return self
+
+        def __len__(self):
+            return 7
+
+        def __next__(self):
+            return rng.random(2)
+
+    def body():
+        assert isinstance(loader, Shuffled) and len(loader) == 7
+        loader.epoch += 1
+        (x,) = (each for _, each in zip(range(1), loader, strict=False))
+        noted.setdefault("noise", noise := rng.random())
+        return x - (noise == noted["noise"])
+
+    rng, loader, noted = np.random.default_rng(0), Shuffled(), {}
+    assert diagnosis_of(body).cause == "domain" and loader.epoch == 1
 
 
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
@@ -53,7 +85,7 @@ def test_no_batch_is_taken_from_a_queue(kind):
     batches = kind()
     batches.put(BAD)
     batches.put(GOOD)
-    assert diagnosis_of(Loader(batches).get) is None
+    assert diagnosis_of(Loader(batches).get).cause == "domain"
     assert batches.qsize() == 1
 
 

@@ -73,7 +73,7 @@ class NumpySupervisor(Supervisor):
             try:
                 with recorder or contextlib.nullcontext():
                     call.join(protected)
-                    result = traced(call.function)(*call.args, **call.kwargs)
+                    result = source.call_step()
                     if recorder is not None:
                         recorder.conclude(find_loss(result), [each.params for each in call.gates])
             except BaseException:

@@ -11,7 +11,7 @@ import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanguard.core.sites import is_user_file
 from nanguard.guard.replay.reachable import with_nested
@@ -23,6 +23,30 @@ _MOST_ITEMS = 16  # A longer container holds data, not helpers.
 _ABSENT = object()
 
 Table = dict[str, Any]
+
+
+class Place(NamedTuple):
+    """Where a value is held: under a key of a table or a sequence, or in a closure's cell."""
+
+    holder: Any
+    key: Any = None
+
+    @property
+    def writable(self) -> bool:
+        return type(self.holder) is not tuple
+
+    def read(self) -> Any:
+        if type(self.holder) is CellType:
+            return _contents(self.holder)
+        if type(self.holder) not in (list, tuple):
+            return self.holder.get(self.key)
+        return self.holder[self.key] if self.key < len(self.holder) else None
+
+    def write(self, value: Any) -> None:
+        if type(self.holder) is CellType:
+            self.holder.cell_contents = value
+        else:
+            self.holder[self.key] = value
 
 
 class StepEffects:
@@ -47,18 +71,25 @@ class StepEffects:
         self._seen.clear()
         self._written += [(table, name) for table in self._objects for name in self._assigned]
 
-    def values(self) -> list[Any]:
-        """What those names hold now, and the items of the small containers among that."""
-        found: list[Any] = [table.get(name) for table, name in self._globals]
-        found += [table.get(name) for table in self._objects for name in self.attributes]
-        found += map(_contents, self._cells)
-        for each in list(found):
+    def places(self) -> list[Place]:
+        """Those names, and the items of the small containers that they hold now."""
+        found = [Place(*each) for each in self._globals]
+        found += [Place(it, name) for it in self._objects for name in self.attributes if name in it]
+        found += map(Place, self._cells)
+        for each in [place.read() for place in found]:
             if type(each) in (dict, list, tuple) and len(each) <= _MOST_ITEMS:
-                found += each.values() if type(each) is dict else each
-        return [each for each in found if each is not None]
+                keys = list(each) if type(each) is dict else range(len(each))
+                found += [Place(each, key) for key in keys]
+        return found
+
+    def values(self) -> list[Any]:
+        return [value for each in self.places() if (value := each.read()) is not None]
+
+    def drawing_methods(self) -> frozenset[str]:
+        return _DRAWING & self.attributes
 
     def draws_data(self) -> bool:
-        return not _DRAWING.isdisjoint(self.attributes) or any(map(is_drawn_from, self.values()))
+        return bool(self.drawing_methods()) or any(map(is_drawn_from, self.values()))
 
     def read(self) -> list[Any]:
         """The present values of the variables that the code assigns to, for `write`."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from nanguard.backends.numpy._explain.draws import Draws, is_stand_in
 from nanguard.backends.numpy._explain.hook import traced
 from nanguard.backends.numpy._explain.recorder import NumpyRecorder
 from nanguard.backends.numpy._protect.gate import NumpyGate
@@ -18,6 +20,11 @@ from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
 
+class _Again(StepCall):
+    def stands_in_for(self, source: object) -> bool:
+        return is_stand_in(source)
+
+
 class NumpyReplay(Replayable):
     """Made before the step runs, while the random state is still that of its start."""
 
@@ -29,17 +36,29 @@ class NumpyReplay(Replayable):
         self._gates = gates
         self._warn_on_error = supervisor.warn_on_error
         self._loss_came_before = bool(supervisor.observed)
-        self._draws_data = info.draws_data(call.args, call.kwargs)
         self._random_state = info.random_state(call.args, call.kwargs)
+        self._draws_data = info.draws_data(call.args, call.kwargs)
+        self._draws: Draws | None = None
+        if self._draws_data and supervisor.policy.replay:
+            with self._warn_on_error("keeping what the step draws"):
+                draws = Draws(call, self._random_state)
+                self._draws = draws if draws.complete else None
+
+    def call_step(self, again: bool = False) -> Any:
+        if self._draws is not None:
+            return self._draws.run(traced(self._function), again)
+        return traced(self._function)(*self._args, **self._kwargs)
 
     def batch(self) -> Batch:
+        if self._draws is not None and (drawn := self._draws.batch()):
+            return (*self._args, *drawn), self._kwargs
         return self._args, self._kwargs
 
     def recorded(self) -> Trace | None:
         return self.recorder.result() if self.recorder and self._on_host() else None
 
     def can_replay(self) -> bool:
-        return not self._draws_data and self._on_host()
+        return (self._draws is not None or not self._draws_data) and self._on_host()
 
     def rerun(self, trial: Trial) -> Trace | None:
         with trial.running():
@@ -53,8 +72,9 @@ class NumpyReplay(Replayable):
                 gate.undo()
             recorder = NumpyRecorder(params, self._warn_on_error, undo=True)
             recorder.trial = trial
-            with replay_sandbox(self._random_state), recorder:
-                result = traced(self._function)(*self._args, **self._kwargs)
+            sandbox = replay_sandbox(self._random_state, draws_kept=self._draws is not None)
+            with sandbox, _Again(self._function, (), {}), recorder:
+                result = self.call_step(again=True)
                 recorder.conclude(find_loss(result), params)
         finally:
             now.restore()
