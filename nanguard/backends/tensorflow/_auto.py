@@ -11,6 +11,7 @@ from nanguard.backends.tensorflow._moments import (
     KERAS_OPTIMIZER,
     PROTECT,
     RELEASES,
+    SESSION,
     V1_OPTIMIZER,
 )
 from nanguard.backends.tensorflow._optimizers import dispatch
@@ -23,7 +24,7 @@ def install(settings: RunSettings) -> None:
     dispatch.automatic = functools.partial(automatic_supervisor, TensorFlowSupervisor)
     # A script may take its gradients before it makes its optimizer, so these cannot wait for one.
     with RELEASES.supported():
-        for moment in (PROTECT, CALLS, V1_OPTIMIZER, INSTALL):
+        for moment in (PROTECT, CALLS, V1_OPTIMIZER, SESSION, INSTALL):
             moment.apply(settings)
     automatic_supervisor(TensorFlowSupervisor)  # A NaN may end a script that has no optimizer.
 

@@ -20,7 +20,7 @@ from nanguard.backends.tensorflow._explain.batches import (
 from nanguard.backends.tensorflow._explain.replay import as_traced, running_replay
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, facts_of, note
 from nanguard.backends.tensorflow._listeners import announce
-from nanguard.backends.tensorflow._optimizers import by_hand
+from nanguard.backends.tensorflow._optimizers import by_hand, compiled_by_hand
 from nanguard.backends.tensorflow._optimizers.dispatch import protected
 from nanguard.backends.tensorflow._optimizers.own_writes import (
     before_writes,
@@ -63,7 +63,11 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     if unfinished is not None and unfinished.backwards and (protected or by_hand.enabled()):
         run = functools.partial(_carry_over, unfinished, function.graph, run)
     found = current_pass()
-    if facts.written and not facts.differentiates and (found.backwards or found.mending):
+    if (
+        facts.written
+        and not facts.differentiates
+        and (found.backwards or found.mending or found.unverified)
+    ):
         run = _as_own_writes(found, facts, run)
     if not tf.executing_eagerly():
         return _call_in_graph(facts, run)
@@ -72,6 +76,8 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
         return _run_eagerly(step.call)
     if step is not None and facts.goals and args:
         step.last_graph = function, args[0]
+    if facts.differentiates and by_hand.enabled() and running_replay() is None:
+        run = compiled_by_hand.verified(function.graph, facts, run)
     with tracing.log_paused() if facts.targets else contextlib.nullcontext():
         _before_graph(facts)
         try:

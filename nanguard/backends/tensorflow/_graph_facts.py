@@ -30,10 +30,13 @@ class GraphFacts:
     bad_calls: dict[FirstBadCall, None] = field(default_factory=dict)
     xla: bool = False
     differentiates: bool = False
+    differentiated: set[int] = field(default_factory=set)  # the keys of what it does that for
     looped: bool = False  # whether an update is written out in a loop
     # These are the graph's own, and not its callers'.
     draws: list[BatchVariables] = field(default_factory=list)
     goals: dict[ProtectedVariables, Any] = field(default_factory=dict)  # what has to be finite
+    # The weights that raw operations write, and all that is no weight and no optimizer's.
+    unguarded: tuple[list[Any], list[Any]] | None = None
     drawing: bool = False
     calling: FunctionCall | None = None
 
@@ -44,6 +47,7 @@ class GraphFacts:
         self.bad_calls.update(callee.bad_calls)
         self.xla |= callee.xla
         self.differentiates |= callee.differentiates
+        self.differentiated |= callee.differentiated
         self.looped |= callee.looped
 
 

@@ -18,7 +18,7 @@ from nanguard.backends.tensorflow._optimizers.own_writes import (
     forget_dropped_batch,
     mend,
 )
-from nanguard.backends.tensorflow._step.variables import components, key
+from nanguard.backends.tensorflow._step.variables import components, is_variable, key
 from nanguard.backends.tensorflow._step.writes import Kind, Written, describe
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import current_pass, local
@@ -76,7 +76,11 @@ def _note_backward(target: Any, sources: Any, given: Any) -> Any:
     losses = [each for each in tf.nest.flatten(target) if isinstance(each, tf.Tensor)]
     sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(given)
     if not tf.executing_eagerly():
-        note(GraphFacts(differentiates=True))
+        note(
+            GraphFacts(
+                differentiates=True, differentiated=set(map(key, filter(is_variable, sources)))
+            )
+        )
     if len(sources) != len(gradients):  # composite sources, which no optimizer takes
         return given
     found = current_pass()
@@ -98,7 +102,7 @@ def on_write(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     kept = () if found.updating else before_writes(found, [variable])
     _note_write(variable)
     result = original(variable, *args, **kwargs)
-    if kept:
+    if kept or (found.unverified and not found.updating):
         mend(found, kept)
     return result
 

@@ -122,6 +122,10 @@ class TrainingCall(StepCall):
             if id(variable) not in self._start:
                 self._start[id(variable)] = variable, variable.read_value()
 
+    def rewind(self, start: Iterable[tuple[Any, Any]]) -> None:
+        """The same, for values that were kept elsewhere."""
+        self._start.update((id(variable), (variable, value)) for variable, value in start)
+
     def remember_start(self, target: ProtectedVariables, buffers: Sequence[Buffer] = ()) -> None:
         """A skip puts everything back by itself; under other policies a bad update runs."""
         if target.replay_needs_copies:

@@ -22,6 +22,7 @@ from nanguard.backends.tensorflow._moments import (
     V1_OPTIMIZER,
 )
 from nanguard.backends.tensorflow._optimizers import (
+    by_hand,
     keras2_optimizers,
     keras_optimizers,
     v1_optimizers,
@@ -36,6 +37,7 @@ from nanguard.backends.tensorflow._protect.script_variables import TensorFlowRea
 from nanguard.backends.tensorflow._protect.side_state import dropped_buffers
 from nanguard.backends.tensorflow._step_call import TrainingCall
 from nanguard.backends.tensorflow._thread import local
+from nanguard.core.incident import NonFiniteError
 from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.supervisor import Report, Supervisor, report_all
 from nanguard.patching.tracebacks import hide_own_frames
@@ -109,7 +111,13 @@ class TensorFlowSupervisor(Supervisor):
             with self.warn_on_error("the check of the buffers"):
                 for each in dropped_buffers(local.eager_pass)[:1]:
                     self.say_once("dropped", _DROPPED.format(each.written.name))
-        return super().close()
+        stopped = False
+        with self.warn_on_error("the check of the last update"):
+            try:
+                by_hand.verify(local.eager_pass, all_done=self.automatic)
+            except NonFiniteError:
+                stopped = True
+        return super().close() or stopped
 
     def dismiss(self) -> None:
         tracing.dismiss(self)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
+from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import (
     control_flow_util,
     control_flow_v2_func_graphs,
@@ -113,6 +114,35 @@ def in_loop() -> bool:
         or graph.name.startswith(("Dataset_", "scan_"))
         for graph in enclosing_functions()
     )
+
+
+def written_inputs(op: tf.Operation) -> list[tf.Tensor]:
+    """The variables that it may write: by reference, or by a handle that it does not only read."""
+    references = [
+        it for it, kind in zip(op.inputs, op._input_types, strict=True) if kind._is_ref_dtype
+    ]
+    return [*references, *auto_control_deps_utils.get_read_write_resource_inputs(op)[1]]
+
+
+def written_variables(graph: Any) -> list[tf.Variable]:
+    """Those that a function's graph may write, by whatever operation."""
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    unwritten = {id(graph.inputs[at]) for at in read_only}
+    known, found = {id(each.handle): each for each in graph.variables}, []
+    for outer, inner in graph.captures:
+        if inner.dtype == tf.resource and id(inner) not in unwritten:
+            found += [known[id(outer)]] if id(outer) in known else _variable_of(outer)
+    return found
+
+
+def _variable_of(handle: tf.Tensor) -> list[tf.Variable]:
+    """A raw operation is given only the handle. That of an iterator or a table gives none."""
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    if not (data and data.is_set and len(data.shape_and_type) == 1):
+        return []
+    shape, dtype = tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype
+    settings = {"trainable": False, "handle": handle, "handle_name": "state", "name": "state"}
+    return [resource_variable_ops.BaseResourceVariable(shape=shape, dtype=dtype, **settings)]
 
 
 def run_as_keras_2(session: Any, fetch: tf.Tensor) -> None:

@@ -10,20 +10,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from nanguard.backends.tensorflow import _internals
+from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._optimizers import dispatch
+from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
+from nanguard.backends.tensorflow._protect.result_gate import ResultGate, gate_for, has_changed
+from nanguard.backends.tensorflow._protect.snapshot import size_of
 from nanguard.backends.tensorflow._step import reductions
 from nanguard.backends.tensorflow._step.passes import Backward, Pass, Rewired, in_reach
 from nanguard.backends.tensorflow._step.update import Gradients, Update
-from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._step.variables import EAGER, is_inexact, key
+from nanguard.core.scan import scan_arrays
 from nanguard.guard import run
+from nanguard.patching.patches import shadowed
 
 _ON_REPLICAS = (
     "some weights are updated without a Keras or compat.v1 optimizer. Under a distribution "
@@ -35,16 +42,41 @@ _OUT_OF_REACH = (
 )
 _TOO_EARLY = "had the values that it made non-finite put back"
 
+_MOST_LOOKS = 64  # for a raw update, after the gradients of one line
+_WATCHED = 4  # weights; to keep a value makes the next write a copy
+_MOST_UNVERIFIED = 8
+
 # By the keys of their weights, the first of which keeps each alive.
 _targets: weakref.WeakValueDictionary[frozenset[int], ProtectedVariables] = (
     weakref.WeakValueDictionary()
 )
 
 
-def enabled() -> bool:
+@dataclasses.dataclass(eq=False)
+class _Applying:
+    """An eager update whose gradients were good. It is verified once it has written each weight."""
+
+    target: ProtectedVariables
+    gate: ResultGate
+    unwritten: set[int]
+
+
+@dataclasses.dataclass(eq=False)
+class _Suspect:
+    """Gradients that are not known to train anything. A raw operation shows only by its effect."""
+
+    backward: Backward
+    weights: list[Any]  # a few, or all if the gradients are bad
+    values: list[tf.Tensor]
+
+
+def is_automatic() -> bool:
     """A `Guard` of the script's own protects only the optimizers that it is given."""
-    wanted = run.current() is not None and dispatch.automatic is not None
-    return wanted and tf.compat.v1.executing_eagerly_outside_functions()
+    return run.current() is not None and dispatch.automatic is not None
+
+
+def enabled() -> bool:
+    return is_automatic() and tf.compat.v1.executing_eagerly_outside_functions()
 
 
 def after_backward(found: Pass, backward: Backward) -> Gradients:
@@ -52,12 +84,94 @@ def after_backward(found: Pass, backward: Backward) -> Gradients:
     if not tf.executing_eagerly():  # `_rewire` may change the inputs of these
         with tf.name_scope("nanguard"):
             return {k: reductions.map_values(tf.identity, g) for k, g in backward.exposed.items()}
-    if _targets and running_replay() is None and not tf.distribute.has_strategy():
+    if running_replay() is None and not tf.distribute.has_strategy():
         weights = _unclaimed(backward)
         target = _targets.get(frozenset(weights))
         if target is not None and backward.site in target.training_sites:
             return _judge(found, backward, target)
+        if weights and weights.keys() <= backward.exposed.keys():
+            with dispatch.automatic_supervisor().warn_on_error("the search for updates by hand"):
+                _suspect(found, backward, weights)
     return {}
+
+
+def _suspect(found: Pass, backward: Backward, weights: dict[int, Any]) -> None:
+    looks: Counter[Any] = _internals.kept_on(
+        next(iter(weights.values())), "_nanguard_looks", Counter
+    )
+    looks[backward.site] += 1
+    if looks[backward.site] <= _MOST_LOOKS:
+        log = tracing.current_log()
+        with tracing.log_paused():
+            watched = sorted(filter(is_inexact, weights.values()), key=lambda it: size_of([it]))
+            tensors = [*backward.losses, *(backward.exposed[k] for k in weights)]
+            if scan_arrays([""] * len(tensors), tensors).finite:
+                del watched[_WATCHED:]
+            elif log is not None:  # or the write would clear it
+                log.waiting.difference_update(weights)
+            found.unverified.append(_Suspect(backward, watched, EAGER.read(watched)))
+            del found.unverified[:-_MOST_UNVERIFIED]
+
+
+def note_write(found: Pass, variable: Any) -> None:
+    """Call before an eager write of the script's."""
+    for each in found.unverified:
+        if isinstance(each, _Applying):
+            each.unwritten.discard(key(variable))
+            if key(variable) not in each.target.places and not variable.trainable:
+                each.gate.keep(variable)
+    # What shows in the open is not a raw operation.
+    found.unverified = [
+        each
+        for each in found.unverified
+        if isinstance(each, _Applying) or key(variable) not in each.backward.keys
+    ]
+
+
+def verify(found: Pass, *, all_done: bool) -> None:
+    """Undoes the eager updates that have ruined their weights. `all_done`: no write is to come."""
+    with shadowed(found, "updating", True):
+        for each in list(found.unverified):
+            if all_done or (isinstance(each, _Applying) and not each.unwritten):
+                found.unverified.remove(each)
+                (_verify if isinstance(each, _Applying) else _look_for_raw_update)(found, each)
+
+
+def _verify(found: Pass, update: Any) -> None:
+    target, gate = update.target, update.gate
+    for other in found.unverified:
+        if isinstance(other, _Applying):
+            other.gate.release(gate)
+    if len(update.unwritten) == len(target.places) and not target.written_unseen:
+        return  # The gradients were only added to a sum.
+    if update.unwritten:  # Its end was not seen, so the later writes may be an evaluation's.
+        gate.release()
+    with tracing.log_paused():
+        ruined = gate.undo_if_ruined()
+    if ruined:
+        found.mending |= target.tracker.policy.action != "warn"
+        if pending := target.revise(ruined):
+            target.supervisor.report(pending, tracing.logged_step(target.supervisor, []))
+
+
+def _look_for_raw_update(found: Pass, suspect: Any) -> None:
+    backward, watched, values = suspect.backward, suspect.weights, suspect.values
+    weights = _unclaimed(backward)
+    known = [it for it in dispatch.all_targets() if not it.places.keys().isdisjoint(backward.keys)]
+    if not (weights and backward.exposed and is_automatic()):
+        return
+    if not all(each.written_unseen for each in known):  # An optimizer or a graph has written them.
+        return
+    with tracing.log_paused():
+        if not has_changed(watched, values):
+            return
+        target = target_for(weights)
+        target.written_unseen = True
+        target.training_sites.add(backward.site)
+        if target.tracker.policy.action != "warn":
+            for variable, value in zip(watched, values, strict=True):
+                side_state.put_back_bad_elements(variable, value)
+    _judge(found, backward, target, _TOO_EARLY, verified=False)
 
 
 def before_write(found: Pass, variable: Any) -> None:
@@ -80,7 +194,7 @@ def before_write(found: Pass, variable: Any) -> None:
         text = _ON_REPLICAS if exposed else _OUT_OF_REACH
         dispatch.automatic_supervisor().say_once(text, text)
     elif tf.executing_eagerly():
-        target = _target_for(weights)
+        target = target_for(weights)
         in_use = [each for each in related if each is backward or each.sample() is not None]
         target.training_sites.update(each.site for each in in_use)
         _judge(found, backward, target, _TOO_EARLY)
@@ -88,7 +202,7 @@ def before_write(found: Pass, variable: Any) -> None:
         graph = reductions.values_of(next(iter(exposed.values()))).graph
         is_current = graph is tf.compat.v1.get_default_graph()  # else the write is in a branch
         with contextlib.nullcontext() if is_current else graph.as_default():
-            _rewire(found, backward, _target_for(weights))
+            _rewire(found, backward, target_for(weights))
 
 
 def _unclaimed(backward: Backward) -> dict[int, Any]:
@@ -96,7 +210,7 @@ def _unclaimed(backward: Backward) -> dict[int, Any]:
     return {k: alive[k] for k in dispatch.unclaimed(alive)}
 
 
-def _target_for(weights: dict[int, Any]) -> ProtectedVariables:
+def target_for(weights: dict[int, Any]) -> ProtectedVariables:
     supervisor, label = dispatch.automatic_supervisor(), frozenset(weights)
     target = _targets.get(label)
     if target is None or target.superseded or target.supervisor is not supervisor:
@@ -132,7 +246,11 @@ def _submit(
 
 
 def _judge(
-    found: Pass, backward: Backward, target: ProtectedVariables, outcome: str | None = None
+    found: Pass,
+    backward: Backward,
+    target: ProtectedVariables,
+    outcome: str | None = None,
+    verified: bool = True,
 ) -> Gradients:
     """Eagerly. After a bad step, what the script's update makes non-finite is put back."""
     gradients = {k: g for k, g in backward.exposed.items() if k in target.places}
@@ -141,6 +259,13 @@ def _judge(
     _submit(found, backward, target, gradients, allowed.update)
     target.outcome = None
     found.mending |= target.tracker.bad_steps > bad_steps and target.tracker.policy.action != "warn"
+    with tracing.log_paused():
+        gate = gate_for(target) if verified and target.tracker.bad_steps == bad_steps else None
+    if gate is not None:
+        for variable, value in found.written_early.values():
+            gate.keep(variable, value)
+        others = [it for it in found.unverified if getattr(it, "target", None) is not target]
+        found.unverified = [*others, _Applying(target, gate, set(target.places))]
     return allowed or {k: reductions.map_values(tf.zeros_like, g) for k, g in gradients.items()}
 
 

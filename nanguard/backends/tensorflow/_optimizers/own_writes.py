@@ -36,6 +36,9 @@ def before_writes(found: Pass, variables: Iterable[Any]) -> list[_Kept]:
             by_hand.before_write(found, variable)
         if tf.distribute.has_strategy() or running_replay() is not None:
             continue
+        if found.unverified:
+            with tracing.log_paused():
+                by_hand.note_write(found, variable)
         if found.mending:
             kept.append((variable, variable.read_value(), _HUGE))
         elif any(key(variable) in each.keys for each in found.backwards):
@@ -54,6 +57,7 @@ def mend(found: Pass, kept: Iterable[_Kept]) -> None:
     with shadowed(found, "updating", True), tracing.log_paused():
         for each in kept:
             side_state.put_back_bad_elements(*each)
+    by_hand.verify(found, all_done=False)
 
 
 def _note_moved_weight(found: Pass, variable: Any) -> None:
@@ -73,6 +77,8 @@ def _is_untaped_statistic(found: Pass, variable: Any) -> bool:
 
 def forget_dropped_batch(found: Pass) -> None:
     """Restores what an eager pass has spoiled, if the script went on without an update."""
+    if found.unverified:
+        by_hand.verify(found, all_done=True)
     if found.origin is not None and found.buffers:
         policies = [each.supervisor.policy for _, each in dispatch.protections()]
         expected = by_hand.enabled() or dispatch.update_expected(found)

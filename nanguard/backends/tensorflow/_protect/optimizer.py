@@ -37,6 +37,7 @@ _BY_HAND = {
     "skip": "had its gradients zeroed, and bad buffers restored",
     "sanitize": "had the bad elements of its gradients zeroed",
 }
+_UNDONE = "made the weights non-finite, and they were put back"
 _BY_HAND_LIMIT = (
     "no Keras or compat.v1 optimizer makes this update, so it still runs: its momentum, weight "
     "decay and counters move. Such an optimizer's step would be skipped whole"
@@ -75,6 +76,9 @@ class ProtectedVariables:
         # For weights that are updated by hand: the lines whose gradients are known to train them.
         self.by_hand = False
         self.training_sites: set[Any] = set()
+        self.written_unseen = False  # by raw operations
+        self.has_room = False  # for the copy by which an update is undone
+        self.ruined: Sequence[Fault] = ()  # by the graph that has just run, and since undone
         self.superseded = False  # An optimizer has turned out to update them too, and reports.
         self.outcome: str | None = None  # of a bad step, if it is not the usual one
         self.tracker = supervisor.track(self, next(iter(self.weights), None), name)
@@ -141,6 +145,13 @@ class ProtectedVariables:
         for pending in incidents:
             pending.measurements.faults = [*pending.measurements.faults, *self._known_faults]
             self.qualify(pending)
+        ruined, self.ruined = self.ruined, ()
+        if ruined and not any(
+            it.step == self.tracker.step - 1 and it.kind != "spike" for it in incidents
+        ):
+            incidents += filter(None, [self.revise(ruined)])
+        elif ruined:
+            incidents[-1].outcome, incidents[-1].caveat = _UNDONE, None
         last = incidents[-1] if incidents else None
         if last is not None and last.action in ("skip", "raise", "sanitize"):
             restore_buffers(outside.buffers, last.action == "sanitize")
@@ -150,6 +161,15 @@ class ProtectedVariables:
             found = Measurements(faults=[Fault(Role.GRADIENT, self.names[place], Stats(count))])
             incidents[:0] = filter(None, [self.tell_of_replacing(step, found)])
         return incidents
+
+    def revise(self, ruined: Sequence[Fault]) -> PendingIncident | None:
+        """For an update by hand that has made NaN from good gradients."""
+        undone = self.tracker.policy.action != "warn"
+        pending = self.tracker.revise_last(Measurements(faults=ruined), undone=undone)
+        self.tracker.changed = True
+        if pending is not None and undone:
+            pending.outcome = _UNDONE
+        return pending
 
     def supersede(self) -> None:
         self.superseded, self.tracker.progress = True, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,8 +30,14 @@ def capture(store: Store, variables: Sequence[Any], buffers: Sequence[Buffer]) -
     values = [earlier.get(id(variable), value) for variable, value in pairs]
     if holds_nan(values):
         return None
-    require_room(sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in values))
+    require_room(size_of(values))
     return dict(zip(map(id, variables), map(_on_host, values), strict=True))
+
+
+def size_of(values: Sequence[Any]) -> int:
+    """In bytes. A variable may leave its shape open."""
+    sizes = [tf.TensorShape(each.shape).num_elements() or 0 for each in values]
+    return sum(n * tf.as_dtype(each.dtype).size for n, each in zip(sizes, values, strict=True))
 
 
 def holds_nan(values: Sequence[Any]) -> bool:

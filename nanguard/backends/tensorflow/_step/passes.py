@@ -99,6 +99,7 @@ class Pass:
         self.updating = False  # an optimizer or the guard is writing, and not the script
         self.judged: set[int] = set()  # weights whose update by hand has been judged
         self.rewired: list[Rewired] = []
+        self.unverified: list[Any] = []  # eager updates by hand, or what may turn out to be one
         self.mending = False  # it was bad, and what it makes non-finite is put back
         self.written_early: dict[int, tuple[Any, tf.Tensor]] = {}  # before it was recognised
 

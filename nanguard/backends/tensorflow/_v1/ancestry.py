@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from nanguard.backends.tensorflow._internals import written_inputs
+
 _ASSIGNMENTS = frozenset(
     f"{name}{suffix}"
     for name in ("Assign", "AssignAdd", "AssignSub")
@@ -14,6 +16,14 @@ _ASSIGNMENTS = frozenset(
 )
 _PASS_THROUGH = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter", "Identity"})
 _NESTING = frozenset({"If", "Case", "While", "StatefulPartitionedCall"})
+_RAW_UPDATES = (
+    "Apply",
+    "SparseApply",
+    "Scatter",
+    "ResourceApply",
+    "ResourceSparseApply",
+    "ResourceScatter",
+)
 _PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 _DRAWS = ("IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext", "PyFunc", "EagerPyFunc")
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial")
@@ -69,16 +79,20 @@ def assigned_by(op: tf.Operation) -> tf.Operation | None:
     """The operation of the variable that `op` assigns to, if it does."""
     if op.type not in _ASSIGNMENTS:
         return None
-    target = op.inputs[0].op
+    return _variable_behind(op.inputs[0])
+
+
+def _variable_behind(tensor: tf.Tensor) -> tf.Operation:
+    target = tensor.op
     while target.type in _PASS_THROUGH:
         target = target.inputs[0].op
     return target
 
 
 def may_write(op: tf.Operation) -> list[tf.Operation | None]:
-    """The same, and the variables that it passes to a branch, a loop or a function."""
-    if op.type in _NESTING:
-        return [each.op for each in op.inputs if each.dtype == tf.resource]
+    """The same, also for a raw update, and for a branch, a loop or a function."""
+    if op.type in _NESTING or op.type.startswith(_RAW_UPDATES):
+        return list(map(_variable_behind, written_inputs(op)))
     return [assigned_by(op)]
 
 

@@ -62,13 +62,13 @@ def make_plan(graph: tf.Graph, fetched: Collection[str], fed: frozenset[str]) ->
         updates,
         [each for each in updates if each.replayable and repeatable(each)],
         [each for each in updates if available(each.drawn)],
-        _buffers(graph, running, updates),
+        written_buffers(graph, running, updates),
         [each for each in checks if each.armed.op in running and available([each.counts])],
         unavailable,
     )
 
 
-def _buffers(
+def written_buffers(
     graph: tf.Graph, running: Collection[tf.Operation], updates: Sequence[SessionUpdate]
 ) -> list[Any]:
     """The variables that the run writes beside its updates, such as moving averages."""

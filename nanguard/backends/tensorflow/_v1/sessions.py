@@ -6,27 +6,26 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import notices
-from nanguard.backends.tensorflow._explain.replay import LATER_STATE, leaves_of
+from nanguard.backends.tensorflow._explain.replay import LATER_STATE
 from nanguard.backends.tensorflow._step.errors import CheckFailed
 from nanguard.backends.tensorflow._step.variables import SessionStore
-from nanguard.backends.tensorflow._v1 import ancestry
+from nanguard.backends.tensorflow._v1 import ancestry, by_hand
 from nanguard.backends.tensorflow._v1.graph import SessionUpdate, updates_in
 from nanguard.backends.tensorflow._v1.plan import SessionPlan, make_plan, names_in
+from nanguard.backends.tensorflow._v1.source import SessionReplay, batch_of
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import measure
 from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.interfaces import Replayable
 from nanguard.guard.supervisor import Report, report_all
 from nanguard.reporting.console import say
-from nanguard.reporting.reporter import Batch
 
 
 @dataclass
@@ -44,6 +43,8 @@ _states: weakref.WeakKeyDictionary[Any, _SessionState] = weakref.WeakKeyDictiona
 def on_run(
     original: Any, session: Any, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    if by_hand.plan_for(session, fetches, feed_dict) is not None:
+        original = functools.partial(by_hand.run, original)
     if not updates_in(session.graph):
         return original(session, fetches, feed_dict, *args, **kwargs)
     try:
@@ -68,7 +69,7 @@ def _note_failure(session: Any, feed: Any, error: Any) -> None:
         slow = functools.partial(say, "looking for a NaN behind this error")
         with contextlib.suppress(Exception, limits.Abandoned), limits.limited(slow):
             trace = trace_failure(session, feed, op)
-            notices.note_failure(error, lambda *_: _SessionReplay(_batch(feed), lambda: trace))
+            notices.note_failure(error, lambda *_: SessionReplay(batch_of(feed), lambda: trace))
 
 
 def _run_guarded(
@@ -104,7 +105,7 @@ def on_make_callable(
 ) -> Any:
     """Without a feed list, TensorFlow's callable goes past `Session.run`."""
     call = original(session, fetches, feed_list, accept_options)
-    if feed_list or not updates_in(session.graph):
+    if feed_list or not (updates_in(session.graph) or by_hand.plan_for(session, fetches, None)):
         return call
     return functools.partial(session.run, fetches)
 
@@ -120,20 +121,6 @@ def on_callable_from_options(original: Any, session: Any, options: Any) -> Any:
         return session.run(fetches, feed, options.run_options, run_metadata)[0]
 
     return call
-
-
-class _SessionReplay(Replayable):
-    def __init__(self, batch: Batch, replay: Callable[[], Trace | None] | None) -> None:
-        self._batch, self._replay = batch, replay
-
-    def batch(self) -> Batch:
-        return self._batch
-
-    def can_replay(self) -> bool:
-        return self._replay is not None
-
-    def replay(self) -> Trace | None:
-        return None if self._replay is None else self._replay()
 
 
 class _Run:
@@ -168,8 +155,7 @@ class _Run:
                     replay = functools.partial(self._replay, update, drawn)
                 pairs = zip(update.drawn, drawn, strict=False)
                 data = {tensor: it for tensor, it in pairs if ancestry.draws_data(tensor.op)}
-                source = _SessionReplay(_batch(data | self._feed), replay)
-                source.results = leaves_of(result)
+                source = SessionReplay(batch_of(data | self._feed), replay, result)
                 reports += [Report(update.target.supervisor, each, source) for each in incidents]
         report_all(reports)
         return any(each.pending.kind != "spike" for each in reports)
@@ -195,9 +181,3 @@ class _Run:
         if len(self._plan.updates) > 1:
             trace.inexact = trace.inexact or LATER_STATE
         return trace
-
-
-def _batch(feed: Any) -> Batch:
-    """What the user fed or the graph drew, as one dict by the tensors' names."""
-    named = {getattr(each, "name", str(each)): value for each, value in feed.items()}
-    return ({name: value for name, value in named.items() if "nanguard" not in name},), {}

@@ -1,0 +1,147 @@
+"""Updates that no hook can withhold are verified, and undone, under `install`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_training import COMPILERS, summary
+
+import nanguard
+from nanguard.guard import run
+
+v1 = tf.compat.v1
+modes = pytest.mark.parametrize("mode", ["eager", "function"])
+
+
+@pytest.fixture
+def seen():
+    incidents = []
+    nanguard.install(on_incident=incidents.append)
+    yield incidents
+    nanguard.uninstall()
+
+
+def rows(index, bad=False):
+    x = np.random.default_rng(index).uniform(1, 2, (4, 3)).astype("float32")
+    x[2, 1] = -1 if bad else 1
+    return x
+
+
+def loss_of(x, weight):
+    return tf.reduce_mean((tf.math.log(x) @ weight - 1) ** 2)
+
+
+def raw_momentum(weight, velocity, gradient):
+    settings = {"lr": 0.1, "grad": gradient, "momentum": 0.5}
+    if not hasattr(weight, "handle"):
+        return tf.raw_ops.ApplyMomentum(var=weight, accum=velocity, **settings)
+    return tf.raw_ops.ResourceApplyMomentum(var=weight.handle, accum=velocity.handle, **settings)
+
+
+WRITES = {
+    "assign": lambda w, v, g: v1.assign(w, w - 0.1 * g),
+    "momentum": lambda w, v, g: v1.assign_sub(w, 0.1 * v1.assign(v, 0.5 * v + g)),
+    "raw": raw_momentum,
+}
+
+
+def train_in_session(write, resource, batches, drawn=False):
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        weight = v1.Variable(tf.ones((3, 1)), use_resource=resource)
+        velocity = v1.Variable(tf.zeros((3, 1)), trainable=False, use_resource=resource)
+        x = v1.placeholder(tf.float32, (4, 3))
+        if drawn:
+            x = v1.data.make_one_shot_iterator(
+                v1.data.Dataset.from_tensor_slices(np.array(batches))
+            ).get_next()
+        train = WRITES[write](weight, velocity, tf.gradients(loss_of(x, weight), weight)[0])
+        session.run(v1.global_variables_initializer())
+        graph.finalize()
+        for batch in batches:
+            session.run(train, None if drawn else {x: batch})
+        return np.array(session.run([weight, velocity]))
+
+
+@pytest.mark.parametrize("resource", [True, False])
+@pytest.mark.parametrize("write", WRITES)
+def test_an_update_by_hand_in_a_session_is_skipped_whole(seen, write, resource):
+    batches = [rows(index, index in (0, 2)) for index in range(4)]
+    guarded = train_in_session(write, resource, batches, drawn=resource)
+    assert summary(seen) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
+    assert (seen[0].diagnosis.op, seen[0].diagnosis.rows) == ("log", [2])
+    nanguard.uninstall()
+    assert np.array_equal(guarded, train_in_session(write, resource, batches[1::2]))
+
+
+def test_loading_and_clipping_weights_in_a_session_are_no_updates(seen):
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight, value = v1.Variable([1.0]), v1.placeholder(tf.float32, (1,))
+        session.run(weight.initializer)
+        session.run(weight.assign(value), {value: [-np.inf]})
+        session.run(weight.assign(weight * 2))
+        assert session.run(weight) == -np.inf and seen == []
+
+
+def stepper(mode, write):
+    weight, velocity = tf.Variable(tf.ones((3, 1))), tf.Variable(tf.zeros((3, 1)), trainable=False)
+
+    @COMPILERS[mode]
+    def step(x, *settings):
+        with tf.GradientTape() as tape:
+            loss = loss_of(x, weight)
+        write(weight, velocity, tape.gradient(loss, weight), *settings)
+
+    return step, weight, velocity
+
+
+@modes
+def test_raw_operations_do_not_ruin_the_weights(seen, mode):
+    step, weight, velocity = stepper(mode, raw_momentum)
+    for index in range(4):
+        step(tf.constant(rows(index, index == 2)))
+    assert summary(seen) == [(2, "nonfinite", "skip")]
+    assert (seen[0].diagnosis.op, seen[0].diagnosis.rows) == ("log", [2])
+    assert np.isfinite([weight, velocity]).all()
+
+
+def test_a_first_raw_update_that_is_bad_is_put_back(seen):
+    def descend(weight, _, gradient):
+        tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=0.1, delta=gradient)
+
+    step, weight, _ = stepper("eager", descend)
+    for index in range(2):
+        step(tf.constant(rows(index, index == 0)))
+    assert summary(seen) == [(0, "nonfinite", "skip")] and seen[0].diagnosis.op == "log"
+    assert np.isfinite(weight).all()
+
+
+def scaled_momentum(weight, velocity, gradient, scale):
+    velocity.assign(0.5 * velocity + gradient)
+    weight.assign_sub(0.1 * velocity / scale)
+
+
+@modes
+def test_nan_from_good_gradients_is_undone(seen, mode):
+    step, weight, velocity = stepper(mode, scaled_momentum)
+    for index, scale in enumerate([0.0, 1.0, 0.0, 1.0]):
+        before = np.array([weight, velocity])
+        step(tf.constant(rows(index)), tf.constant(scale))
+        assert np.array_equal(before, [weight, velocity]) == (not scale)
+    assert summary(seen) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
+    assert seen[0].diagnosis.cause == "optimizer"
+
+
+@modes
+def test_updates_that_are_all_undone_are_no_progress(seen, mode):
+    step, weight, _ = stepper(mode, scaled_momentum)
+    for index in range(6):
+        step(tf.constant(rows(index)), tf.constant(0.0))
+    assert run.happened("stalled") and not run.happened("learning")
+    assert np.isfinite(weight).all()
+
+
+@modes
+def test_an_update_that_cannot_take_zero_gradients_is_undone(seen, mode):
+    step, weight, _ = stepper(mode, lambda w, _, g: w.assign_sub(0.1 * g / tf.norm(g)))
+    for index in range(3):
+        step(tf.constant(rows(index, index == 1)))
+    assert summary(seen) == [(1, "nonfinite", "skip")] and np.isfinite(weight).all()
