@@ -67,9 +67,8 @@ class Outcome(NamedTuple):
 
 
 class _Findings(NamedTuple):
-    squares: Any  # of each gradient
     counts: Any  # a row for each slot of the layout
-    flags: Any  # `_FLAGS`, and whether the gradients hold NaN that the update does not pass on
+    flags: Any  # as bits: `_FLAGS`, and whether the gradients hold NaN that the update drops
     origin: Any
     lanes: Any  # those at fault
 
@@ -105,49 +104,54 @@ def mend(
 def judge(gate: UpdatePlan, values: Values, context: GateContext) -> tuple[Journal, Outcome]:
     policy, devices, groups = gate.tag.optimizer.policy, context.devices, Groups(gate)
     limit = measure.limit_for(values.of(gate.given.gradients))
-    squares = _squares(gate, values, context.scale > 0)
-    doubt = groups.doubt(values, jnp.sqrt(squares.sum()))
+    squares = _squares(gate, groups, values, context.scale > 0)
+    sums = _sums(squares)
+    doubt = groups.doubt(values, jnp.sqrt(sums[0]))
     removed = jnp.isnan(sum(map(measure.sum_of_squares, values.of(gate.cleaned))))
-    # The only collective of a healthy step.
-    pooled = devices.mean(jnp.concatenate([squares, context.loss, jnp.stack([doubt, removed])]))
-    squares, (total, losses, doubt, removed) = pooled[:-4], pooled[-4:]
+    total, losses = context.loss
+    if devices.axes:  # The only collective of a healthy step.
+        rest = jnp.stack([total, losses, doubt, removed])
+        pooled = devices.mean(jnp.concatenate([squares, rest]))
+        squares, (total, losses, doubt, removed) = pooled[:-4], pooled[-4:]
+        sums = _sums(squares)
     loss, has_loss = total / jnp.maximum(losses, 1), losses > 0
-    sound = jnp.isfinite(loss) & (jnp.sqrt(squares.sum()) <= limit)
+    sound = jnp.isfinite(loss) & (jnp.sqrt(sums[0]) <= limit)
 
     def conclude(found: _Findings) -> tuple[Journal, Outcome]:
-        before, norm = _state(context.journal), jnp.sqrt(found.squares.sum())
+        *flags, replaced = (found.flags & (1 << at) > 0 for at in range(len(_FLAGS) + 1))
+        before, norm = _state(context.journal), jnp.sqrt(jnp.where(replaced, sums[1], sums[0]))
         given = DecisionInput(
             loss.astype(jnp.float32),
             has_loss,
             norm.astype(jnp.float32),
             overflow=~(norm <= limit),
             clipped=bool(gate.given.unclipped),
-            **dict(zip(_FLAGS, found.flags, strict=False)),
+            **dict(zip(_FLAGS, flags, strict=True)),
         )
         state, verdict = decision.decide(OPS, policy, before, given)
-        norms, counts = jnp.sqrt(found.squares).astype(jnp.float32), found.counts.ravel()
+        norms = jnp.sqrt(jnp.where(replaced & jnp.isnan(squares), 0, squares))
+        norms, counts = norms.astype(jnp.float32), found.counts.ravel()
         written = journal.write(
             OPS, _ARRAY_OPS, context.journal, state, given, verdict, norms, counts, found.origin
         )
         # The lanes of a `vmap` are separate runs: where some are to blame, the others go on.
         spared = (verdict.kind > decision.HEALTHY) & found.lanes.any() & ~found.lanes
         keep = verdict.apply | spared
-        replaced = found.flags[-1] | ((removed > 0) & verdict.apply)
+        replaced |= (removed > 0) & verdict.apply
         notes = jnp.stack([spared.any() & ~verdict.apply, replaced])
-        apply, repeated = keep & ~given.excused, before.streak > 0
+        apply, repeated = measure.computed_once(keep & ~given.excused), before.streak > 0
         return written, Outcome(apply, keep, verdict.sanitize, before.lr_scale, repeated, notes)
 
     lanes = gate.given.gradients[0].shape[: gate.lanes]
     nothing = _Findings(
-        squares,
         np.zeros((len(context.layout.slots), 3), np.int32),
-        np.zeros(len(_FLAGS) + 1, bool),
+        np.int32(0),
         np.int32(0),
         np.zeros(lanes, bool),
     )
     found = lax.cond(
         context.verify | (doubt > 0) | ~sound,
-        lambda: _examine(gate, groups, values, context, loss, squares),
+        lambda: _examine(gate, groups, values, context, loss, sums),
         lambda: nothing,
     )
     return conclude(found)
@@ -157,20 +161,24 @@ def _state(written: Journal) -> decision.State:
     return decision.unflatten(list(written.state))
 
 
-def _squares(gate: UpdatePlan, values: Values, scaled: Any) -> Any:
+def _sums(squares: Any) -> Any:
+    """Of all squares, and of those that are not NaN."""
+    return measure.fold([squares, jnp.where(jnp.isnan(squares), 0, squares)], lax.add)
+
+
+def _squares(gate: UpdatePlan, groups: Groups, values: Values, scaled: Any) -> Any:
     """Each gradient's sum of squares, before or after the user's scaling, whichever is worse."""
-    measured = functools.cache(lambda slot: measure.sum_of_squares(values[slot]))
     applied = list(gate.given.unclipped or gate.given.gradients)
-    after = jnp.stack(list(map(measured, applied)))
+    after = groups.squares(values, applied)
     if applied == gate.unclipped:
         return after
-    before = jnp.stack(list(map(measured, gate.unclipped)))
+    before = groups.squares(values, gate.unclipped)
     # A loss scale is no part of the norm: each doubling would look like a spike.
     return jnp.where(scaled & jnp.isfinite(before), after, jnp.maximum(before, after))
 
 
 def _examine(
-    gate: UpdatePlan, groups: Groups, values: Values, context: GateContext, loss: Any, squares: Any
+    gate: UpdatePlan, groups: Groups, values: Values, context: GateContext, loss: Any, sums: Any
 ) -> _Findings:
     """Counts the bad elements of everything, and finds the device and the lanes at fault."""
     layout, limit = context.layout, measure.limit_for(values.of(gate.given.gradients))
@@ -184,22 +192,23 @@ def _examine(
     order = [*range(1 + gradients), *(places.get(slot, -1) for slot in layout.others)]
     counts = context.devices.largest(jnp.concatenate(rows)[np.array(order)])
 
-    # One product sums the counts by role, where each reduction would be compiled by itself.
-    roles = np.array([_has_role(layout, {role}) for role in Role], np.float32)
-    by_kind = dict(zip(Role, jnp.matmul(roles, counts.astype(jnp.float32)) > 0, strict=True))
-    bad = {role: kinds[0] | kinds[1] | kinds[2] for role, kinds in by_kind.items()}
+    # A bit for each role lets one reduction find those with NaN, and those with Inf.
+    bits = {role: 1 << at for at, role in enumerate(Role)}
+    own = np.int32([bits[role] for role, _ in layout.slots])
+    kinds = counts[:, 0], counts[:, 1] | counts[:, 2]
+    nans, infs = measure.fold([jnp.where(each > 0, own, 0) for each in kinds], lax.bitwise_or)
+    bad = {role: (nans | infs) & bit > 0 for role, bit in bits.items()}
 
     def among(chosen: Container[Role]) -> Any:
         return functools.reduce(jnp.logical_or, (bad[role] for role in Role if role in chosen))
 
-    nan, *infinite = by_kind[Role.GRADIENT]
-    replaced = nan & ~(infinite[0] | infinite[1] | among(set(Role) - {Role.GRADIENT}))
+    replaced = ((nans | infs) == bits[Role.GRADIENT]) & (infs == 0)
     replaced &= gate.tag.may_replace_nan & (context.scale == 0)
     bad[Role.GRADIENT] &= ~replaced
-    squares = jnp.where(replaced & jnp.isnan(squares), 0, squares)
     if gate.tag.optimizer.policy.action != "sanitize":
         # A bad gradient spoils the update as a matter of course, which is not worth a mention.
-        overflow = ~(jnp.sqrt(squares.sum()) <= limit) & (not gate.given.unclipped)
+        norm = jnp.sqrt(jnp.where(replaced, sums[1], sums[0]))
+        overflow = ~(norm <= limit) & (not gate.given.unclipped)
         bad[Role.RESULT] &= ~(among({Role.LOSS, Role.GRADIENT}) | overflow)
 
     # Gradients overflow by design under a loss scale, for as long as that can fall.
@@ -215,8 +224,8 @@ def _examine(
     # Dead weights in some lanes are no reason to end the others.
     fatal = among(FATAL) & (lanes.all() | ~lanes.any())
     flags = [among(set(Role)), among(UNFIXABLE) | scaler_overflow, fatal, excused, replaced]
-    origin = _origin(gate, values, context, limit)
-    return _Findings(squares, counts, measure.vector(flags, bool), origin, lanes)
+    packed = sum(each.astype(jnp.int32) << at for at, each in enumerate(flags))
+    return _Findings(counts, packed, _origin(gate, values, context, limit), lanes)
 
 
 def _bad_lanes(

@@ -1,17 +1,25 @@
-"""The reductions that a gate runs in the graph."""
+"""The reductions that a gate runs in the graph.
+
+XLA's CPU backend takes about as long to compile any one kernel, however small, so these keep the
+number of distinct kernels low.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.backends.jax._versions import is_split_by_type, typeof
+from nanguard.backends.jax._versions import is_split_by_type, optimization_barrier, typeof
 from nanguard.core import rules
+
+# XLA sums this many elements in one kernel. For more it builds a tree, with a kernel a level.
+BLOCK = 32
 
 
 def widen(array: Any) -> Any:
@@ -39,9 +47,53 @@ def sum_of_squares(array: Any) -> Any:
     array = widen(array)
     if jax.default_backend() == "cpu" and not is_split_by_type(typeof(array)):
         # XLA's CPU backend would write the squares to memory before it summed them.
-        axes = tuple(range(array.ndim))
+        # It does so too if it can share them with the optimizer's own.
+        array, axes = optimization_barrier(array), tuple(range(array.ndim))
         return jax.lax.dot_general(array, array, ((axes, axes), ((), ())))
     return jnp.sum(array * array)
+
+
+def fold(arrays: Sequence[Any], combine: Callable[[Any, Any], Any], axes: Any = None) -> Any:
+    """Reduces arrays of one shape from 0. For two or more that is one kernel, and no tree."""
+    zeros = tuple(np.zeros((), each.dtype) for each in arrays)
+    axes = range(arrays[0].ndim) if axes is None else axes
+    return jax.lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(combine, a, b)), axes)
+
+
+def any_of(masks: Iterable[Any]) -> Any:
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for mask in masks:
+        by_shape[mask.shape] = by_shape[mask.shape] | mask if mask.shape in by_shape else mask
+    found = [fold([each.astype(jnp.int32)] * 2, jax.lax.max) for each in by_shape.values()]
+    return functools.reduce(jnp.logical_or, (one + other > 0 for one, other in found), np.False_)
+
+
+def computed_once(flag: Any) -> Any:
+    """XLA repeats cheap operations in every kernel that uses their result, but not a root."""
+    return jnp.sqrt(flag.astype(jnp.float32)) > 0
+
+
+def padded(size: int) -> int:
+    return size + -size % BLOCK
+
+
+def end_to_end(arrays: Sequence[Any]) -> Any:
+    """One vector, in which zeros fill each array up to whole blocks."""
+    parts = []
+    for each in arrays:
+        size = math.prod(np.shape(each))
+        parts.append(each if np.ndim(each) == 1 else jax.lax.reshape(each, (size,)))
+        if size % BLOCK:
+            parts.append(np.zeros(-size % BLOCK, typeof(each).dtype))
+    return jax.lax.concatenate(parts, 0)
+
+
+def without_padding(mask: Any, sizes: Sequence[int]) -> Any:
+    """A mask over the result of `end_to_end`, false between the arrays."""
+    if not any(size % BLOCK for size in sizes):
+        return mask
+    used = np.concatenate([np.minimum(np.arange(size, 0, -BLOCK), BLOCK) for size in sizes])
+    return mask & (jnp.arange(BLOCK, dtype=jnp.int8) < used.astype(np.int8)[:, None]).ravel()
 
 
 def finite_norm(arrays: Sequence[Any]) -> tuple[Any, Any]:
@@ -72,10 +124,8 @@ def kinds(array: Any, where: Any) -> Any:
 
 def count(kinds: Any, axes: Sequence[int] | None = None) -> Any:
     """How many there are of each of the three `kinds`, along a new last axis."""
-    flags = tuple((kinds == kind).astype(jnp.int32) for kind in (1, 2, 3))
-    # One reduction of three operands compiles to one kernel, and so three times as fast.
-    zeros = (np.int32(0),) * 3
-    return jnp.stack(jax.lax.reduce(flags, zeros, _add_each, axes or range(jnp.ndim(kinds))), -1)
+    flags = [(kinds == kind).astype(jnp.int32) for kind in (1, 2, 3)]
+    return jnp.stack(fold(flags, jax.lax.add, axes), -1)
 
 
 def count_parts(vector: Any, sizes: Sequence[int]) -> Any:
@@ -90,7 +140,3 @@ def count_parts(vector: Any, sizes: Sequence[int]) -> Any:
     else:  # too many to keep in the program
         parts = jnp.searchsorted(ends, jnp.arange(len(rows)), "right")
     return jax.ops.segment_sum(rows, parts, len(sizes), indices_are_sorted=True)
-
-
-def _add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(one + other for one, other in zip(left, right, strict=True))

@@ -7,7 +7,6 @@ them, and each expression is compiled once, for its tensors laid end to end.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
@@ -88,6 +86,10 @@ class _Member(NamedTuple):
         split = any(_versions.is_split_by_type(each.aval) for each in self.arrays)
         return 0 < 8 * self.size <= _MOST_JOINED and not split
 
+    @property
+    def is_small(self) -> bool:
+        return self.size < _LARGE and self.can_join
+
 
 class Groups:
     """A gate's suspects, by the expression that makes them. Those of its gradients come first."""
@@ -100,7 +102,7 @@ class Groups:
         ]
         self._gate, self._deferred = gate, set(gate.deferred)
         self._stored = {*gate.given.old_state, *gate.given.params}
-        self._join: dict[tuple[Slot, ...], Any] = {}
+        self._join: dict[tuple[int, ...], Any] = {}
         self._numbers: dict[Hashable, int] = {}
         self._scalar = functools.cache(self._scalar_number)
         self._groups: dict[Hashable, list[_Member]] = {}
@@ -110,6 +112,25 @@ class Groups:
             key = suspect.role, suspect.added, *roots
             self._groups.setdefault(key, []).append(member)
 
+    def squares(self, values: Values, slots: Sequence[Slot]) -> Any:
+        """Each tensor's sum of squares."""
+        by_dtype: dict[Any, list[_Member]] = {}
+        for place, slot in enumerate(slots):
+            member = _Member(place, Suspect(Role.GRADIENT, "", slot), [], [slot])
+            # On other devices a scatter adds in any order, so that replicas could disagree.
+            if member.is_small and jax.default_backend() == "cpu":
+                by_dtype.setdefault(slot.aval.dtype, []).append(member)
+        sums, places = [], list[int]()
+        for run in (run for members in by_dtype.values() for run in _runs(members)):
+            blocks = _end_to_end(values, [each.arrays[0] for each in run], self._join)
+            sums.append(jnp.square(measure.widen(blocks).reshape(-1, measure.BLOCK)).sum(axis=1))
+            places += (each.place for each in run for _ in range(0, each.size, measure.BLOCK))
+        if large := sorted(set(range(len(slots))) - set(places)):
+            sums.append(jnp.stack([measure.sum_of_squares(values[slots[at]]) for at in large]))
+        if not places:
+            return sums[0]
+        return jax.ops.segment_sum(jnp.concatenate(sums), np.int32(places + large), len(slots))
+
     def doubt(self, values: Values, norm: Any) -> Any:
         """Whether anything but the loss and the gradients calls for a closer look.
 
@@ -117,19 +138,19 @@ class Groups:
         making it, but it works element by element, and is at its worst for gradients of 0 and of
         the whole norm, with empty state. Those show a bad rate, a zero epsilon and an overflow.
         """
-        faults = [np.zeros(1, bool)]
+        faults = []
         for members in self._groups.values():
             if members[0].suspect.role in (Role.WEIGHT, Role.GRADIENT):
                 continue
-            small = [each for each in members if each.size < _LARGE and each.can_join]
+            small = [each for each in members if each.is_small]
             faults += [self._joined(run, values, self._join)[1] for run in _runs(small)]
-            rest = [each for each in members if not (each.size < _LARGE and each.can_join)]
+            rest = [each for each in members if not each.is_small]
             if rest and rest[0].nodes:
                 tried = self._evaluate(rest[0], values, self._extremes(rest, values, norm), 3)
                 faults.append(measure.spoiled(tried[rest[0].suspect.new]))
             else:
-                faults += [at_fault(each.suspect, values)[1].any()[None] for each in rest]
-        return jnp.concatenate(faults).any()
+                faults += [at_fault(each.suspect, values)[1].any() for each in rest]
+        return measure.any_of(faults)
 
     def count(self, values: Values) -> Any:
         """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
@@ -142,7 +163,7 @@ class Groups:
             members = [member for _, run in small for member in run]
             places.extend(each.place for each in members)
             kinds = jnp.concatenate([each for each, _ in small])
-            rows.append(measure.count_parts(kinds, [each.size for each in members]))
+            rows.append(measure.count_parts(kinds, [measure.padded(m.size) for m in members]))
             small.clear()
 
         for run in (run for members in self._groups.values() for run in _runs(members)):
@@ -161,13 +182,14 @@ class Groups:
 
     def _joined(self, run: list[_Member], values: Values, known: dict[Any, Any]) -> tuple[Any, Any]:
         """`at_fault` for a run's tensors, end to end. `known` has the arrays joined so far."""
-        columns = list(zip(*(each.arrays for each in run), strict=True))
-        for column in columns:
-            if column not in known:
-                known[column] = _end_to_end(values.of(column))
-        size = sum(each.size for each in run)
-        joined = self._evaluate(run[0], values, [known[each] for each in columns], size)
-        return at_fault(run[0].suspect, joined)
+        columns = zip(*(each.arrays for each in run), strict=True)
+        arrays, sizes = (
+            [_end_to_end(values, each, known) for each in columns],
+            [m.size for m in run],
+        )
+        joined = self._evaluate(run[0], values, arrays, sum(map(measure.padded, sizes)))
+        tensor, mask = at_fault(run[0].suspect, joined)
+        return tensor, measure.without_padding(mask, sizes)
 
     def _extremes(self, members: list[_Member], values: Values, norm: Any) -> list[Any]:
         found = []
@@ -247,11 +269,12 @@ def _runs(members: list[_Member]) -> Iterator[list[_Member]]:
         yield run
 
 
-def _end_to_end(arrays: Sequence[Any]) -> Any:
-    """Neighbours with the same rows are joined as they are, which saves an operation for each."""
-    runs = itertools.groupby(arrays, lambda each: np.shape(each) and (0, *np.shape(each)[1:]))
-    blocks = [lax.concatenate([*run], 0) if rows else jnp.stack([*run]) for rows, run in runs]
-    return jnp.concatenate([each.ravel() for each in blocks])
+def _end_to_end(values: Values, slots: Sequence[Slot], known: dict[Any, Any]) -> Any:
+    arrays = values.of(slots)
+    key = tuple(map(id, arrays))  # A marker passes a gradient on under another slot.
+    if key not in known:
+        known[key] = measure.end_to_end(arrays)
+    return known[key]
 
 
 def _bind(node: Node, operands: list[Any], size: int) -> Any:
