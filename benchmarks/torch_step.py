@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-import os
-import statistics
-import time
+import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,15 +12,11 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import nanguard
-from benchmarks.timing import Row
+from benchmarks.timing import Row, Step, means_apart
 from nanguard.backends.torch import Guard, Policy, clip_by_global_norm
-from nanguard.patching.patches import remove_unheld
 
 Task = tuple[nn.Module, Callable[[], torch.Tensor]]
-Step = Callable[[], object]
 Work = tuple[nn.Module, torch.optim.Optimizer, Step]
-
-ROUNDS = 7
 
 
 def mlp() -> Task:
@@ -73,6 +66,7 @@ def evaluation() -> Work:
 
     @torch.no_grad()
     def evaluate() -> None:
+        optimizer.zero_grad()  # A guard ends with its optimizer, so this must keep it.
         for inputs, labels in zip(x, y, strict=True):
             F.cross_entropy(model(inputs), labels).item()
 
@@ -95,38 +89,16 @@ def installed(make: Callable[[], Work]) -> Step:
     return unguarded(make)
 
 
-def in_turn(contenders: dict[str, Callable[[], Step]], seconds: float) -> dict[str, float]:
-    """Patches are for the whole process, so the contenders take turns, each from a clean one.
-
-    A turn counts its mean, since the flight recorder rests in some steps and not in others.
-    """
-    clock = time.process_time if os.environ.get("BENCHMARK_CLOCK") == "cpu" else time.perf_counter
-    turns: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, make in contenders.items():
-            step = make()
-            step(), step()
-            start, calls = clock(), 0
-            while (elapsed := clock() - start) < seconds:
-                step()
-                calls += 1
-            turns[name].append(elapsed / calls)
-            del step
-            nanguard.uninstall()
-            gc.collect()
-            remove_unheld()
-    return {name: statistics.median(times) for name, times in turns.items()}
-
-
 def run() -> Iterator[Row]:
+    multiprocessing.set_forkserver_preload([__name__])
     for case, max_norm in (("norm within the limit", 100.0), ("every step clipped", 0.01)):
-        theirs = partial(training, mlp, lambda them, n=max_norm: nn.utils.clip_grad_norm_(them, n))
+        theirs = partial(training, mlp, partial(nn.utils.clip_grad_norm_, max_norm=max_norm))
         ours = partial(training, mlp, partial(clip_by_global_norm, max_norm=max_norm))
         pair = {
             "plain": partial(unguarded, theirs),
             "guarded": partial(guarded, ours, Policy(replay=False)),
         }
-        times = in_turn(pair, 0.4)
+        times = means_apart(pair, seconds=1.0)
         work = f"torch step with `replay=False`, MLP with `clip_by_global_norm`, {case}"
         yield Row(work, "unguarded, with `clip_grad_norm_`", times["guarded"], times["plain"], 1.0)
 
@@ -138,16 +110,16 @@ def run() -> Iterator[Row]:
         }
         if without_replay:
             contenders["`replay=False`"] = partial(guarded, make, Policy(replay=False))
-        times = in_turn(contenders, seconds)
+        times = means_apart(contenders, seconds=seconds)
         for name in list(contenders)[1:]:
             most = without_replay if name == "`replay=False`" else target
             yield Row(f"{name} torch {work}", "unguarded", times[name], times["plain"], most)
 
 
-# The seconds of a turn, and the targets with the flight recorder and without it.
+# The seconds of work in each process, and the targets with the flight recorder and without it.
 WORKS = {
-    "step, 784-256-10 MLP, batch 64": (partial(training, mlp), 0.5, 1.20, 1.10),
-    "step of 3,000 tiny calls outside any module": (partial(training, tiny_calls), 1.5, 1.10, None),
-    "evaluation of that MLP, with no update": (evaluation, 1.5, 1.10, None),
+    "step, 784-256-10 MLP, batch 64": (partial(training, mlp), 1.0, 1.20, 1.10),
+    "step of 3,000 tiny calls outside any module": (partial(training, tiny_calls), 2.0, 1.10, None),
+    "evaluation of that MLP, with no update": (evaluation, 2.0, 1.10, None),
     "step, GPT-2, 4 layers, width 256, 8 x 128 tokens": (partial(training, gpt2), 3.0, 1.02, None),
 }

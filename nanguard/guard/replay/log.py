@@ -104,9 +104,12 @@ class Log:
     ) -> Entry:
         if len(self.entries) >= MOST_ENTRIES or self._bytes > self.most_bytes:
             self.age()
-        refer = self.refer
-        keywords = {key: refer(value) for key, value in kwargs.items()} if kwargs else None
-        entry = Entry(function, [refer(each) for each in args], keywords, frames, kind, state)
+        keywords = None
+        if kwargs:  # Most are plain settings, and a call for each would show in a small step.
+            keywords = kwargs.copy()
+            if not ATOMS.issuperset(map(type, kwargs.values())):
+                keywords.update(zip(kwargs, map(self.refer, kwargs.values()), strict=True))
+        entry = Entry(function, [*map(self.refer, args)], keywords, frames, kind, state)
         entry.number = self.count
         self.count += 1
         self.entries.append(entry)

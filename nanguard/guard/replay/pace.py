@@ -8,10 +8,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-# A unit of credit is about 3 microseconds of the recorder's own work. It is earned by the
+# A unit of credit is about 6 microseconds of the recorder's own work. It is earned by the
 # thread's own time, since waiting for a busy machine does not make the recorder cheaper.
-_MOST = 24_000
-_PER_SECOND = 10_000  # 3% of the time
+_MOST = 16_000
+_AFTER_INCIDENT = 48_000  # as much as the log holds
+_PER_SECOND = 10_000  # 6% of the time
+_AT_REST = 2_000  # Little of a script that has used its credit up can be logged anyway.
 _PER_UPDATE = 1_000  # so that a step of up to 300 calls is always logged
 _TO_WAKE = _MOST // 4
 _LEAST = 64
@@ -28,7 +30,7 @@ class Pace:
         self._ran_out = self._ran_out_before = False  # since the last update, and the one before
 
     def may_go_on(self) -> bool:
-        if self._earn() >= _LEAST:
+        if self._earn(_PER_SECOND) >= _LEAST:
             return True
         self._ran_out = True
         return False
@@ -39,7 +41,7 @@ class Pace:
         if now < self._next_look:
             return False
         self._next_look = now + _BETWEEN_LOOKS
-        return self._earn() >= _TO_WAKE
+        return self._earn(_AT_REST) >= _TO_WAKE
 
     def grant(self) -> None:
         """For a first step after a long evaluation, which has used up the credit."""
@@ -54,13 +56,13 @@ class Pace:
             self.credit += _PER_UPDATE
         return go_on
 
-    def refill(self) -> None:
-        self.credit, self._next_look = _MOST, 0.0
+    def refill(self, *, after_incident: bool = False) -> None:
+        self.credit, self._next_look = _AFTER_INCIDENT if after_incident else _MOST, 0.0
 
-    def _earn(self) -> int:
+    def _earn(self, rate: int) -> int:
         now = time.thread_time()
-        if earned := int((now - self._since) * _PER_SECOND):
-            self.credit, self._since = min(_MOST, self.credit + earned), now
+        if earned := int((now - self._since) * rate):
+            self.credit, self._since = max(self.credit, min(_MOST, self.credit + earned)), now
         return self.credit
 
 

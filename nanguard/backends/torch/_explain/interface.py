@@ -245,7 +245,7 @@ class Explainer:
     def _after_report(self) -> None:
         here = flight()
         if not here.awake:  # The fault may come again, and is then worth the cost of logging.
-            here.pace.refill()
+            here.pace.refill(after_incident=True)
         self.after_update()
         here.reported = here.log.count
 

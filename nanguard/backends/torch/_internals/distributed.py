@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# Each step asks three times, and `is_initialized` takes four calls. Some builds have no groups.
+default_group: Callable[[], Any] = (
+    functools.partial(getattr, dist.distributed_c10d._world, "_default_pg")
+    if dist.is_available()
+    else lambda: None
+)
 
 
 def collectives(group: Any) -> int | None:

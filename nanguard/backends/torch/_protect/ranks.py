@@ -22,7 +22,7 @@ _flat: dict[int, Ranks] = {}  # by the id of a parameter, since finding its wrap
 
 
 def in_process_group() -> bool:
-    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+    return distributed.default_group() is not None and dist.get_world_size() > 1
 
 
 def rank() -> int:

@@ -64,7 +64,7 @@ def release(holder: object) -> None:
 
 
 def wake() -> None:
-    """Logs from here on, with all the credit that there can be."""
+    """Logs from here on, with full credit."""
     here = flight()
     here.pace.refill()
     here.awake = may_run(here)
@@ -232,11 +232,10 @@ def _wakes(here: Flight, module: Any) -> bool:
 
 def _only_passes_on(module: Any) -> bool:
     """A wrapper that talks to other ranks, or a module whose `forward` Lightning has redirected."""
-    if type(module).__name__ in _WRAPPERS:
+    kind = type(module)
+    if kind.__name__ in _WRAPPERS or torch.nn.parallel.DistributedDataParallel in kind.__mro__:
         return True
-    if "forward" in module.__dict__ and hasattr(type(module), "training_step"):
-        return True
-    return isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    return "forward" in module.__dict__ and hasattr(kind, "training_step")
 
 
 def _stop() -> None:

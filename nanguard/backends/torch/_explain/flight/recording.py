@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import threading
@@ -42,13 +43,17 @@ class Facts(NamedTuple):
     computed: bool  # by code that the log has not seen
 
 
+_facts = functools.lru_cache(maxsize=64)(Facts)  # quicker than making one
+
+
 def _inspect(tensor: torch.Tensor) -> tuple[int, Facts]:
     tracked = tensor.requires_grad
-    facts = Facts(_internals.version(tensor), tracked, tracked and not tensor.is_leaf)
-    if isinstance(tensor, torch.nn.Parameter):
-        return -1, facts  # The script may delete a model to make room for another.
-    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    return tensor.nbytes if is_plain and not tensor.is_nested else 0, facts
+    facts = _facts(_internals.version(tensor), tracked, tracked and not tensor.is_leaf)
+    if type(tensor) is torch.Tensor:
+        is_plain = tensor.layout is torch.strided and not tensor.is_nested
+        return tensor.nbytes if is_plain else 0, facts
+    # The script may delete a model to make room for another.
+    return -1 if isinstance(tensor, torch.nn.Parameter) else 0, facts
 
 
 class Flight(TorchFunctionMode):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import random
 import sys
@@ -22,7 +23,7 @@ _OTHER_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 class State(NamedTuple):
     grad: bool
     autocast: Sequence[tuple[str, torch.dtype]] = ()
-    random: Sequence[tuple[Any, torch.Tensor]] = ()  # of each generator or device
+    random: Sequence[tuple[Any, bytes]] = ()  # of each generator or device
     other_random: RandomState | None = None
     training: bool | None = None  # of a module
 
@@ -44,6 +45,7 @@ class RandomSources:
     def __init__(self) -> None:
         self.devices: list[torch.device] = []  # the accelerators that have been seen in use
         self._surveys: dict[int, Survey] = {}
+        self._last: list[tuple[Any, bytes]] = []
 
     def meet(self, values: Iterable[Any]) -> None:
         for each in values:
@@ -59,9 +61,14 @@ class RandomSources:
         cuda = any(each.type == "cuda" for each in self.devices)
         return cuda and torch.cuda.is_current_stream_capturing()
 
-    def read(self, generators: Iterable[torch.Generator] = ()) -> list[tuple[Any, torch.Tensor]]:
-        sources = (torch.default_generator, *generators, *self.devices)
-        return [(each, _get_state(each)) for each in sources]
+    def read(self, generators: Iterable[torch.Generator] = ()) -> list[tuple[Any, bytes]]:
+        """The same list while nothing is drawn, so that a long evaluation keeps just one."""
+        found = []
+        for source in (torch.default_generator, *generators, *self.devices):
+            found.append((source, _get_state(source)))
+        if found != self._last:
+            self._last = found
+        return self._last
 
     def survey(self, module: torch.nn.Module) -> Survey:
         found = self._surveys.get(id(module))
@@ -132,22 +139,26 @@ def _module_of(device: torch.device) -> Any:
     return getattr(torch, device.type, None)
 
 
-def _get_state(source: Any) -> torch.Tensor:
-    """PyTorch makes the tensor while it holds the generator's lock. Before Python 3.12 that can
-    start a collection, in which another thread may take the GIL and wait for that lock for ever."""
+def _get_state(source: Any) -> bytes:
+    """As bytes, since small tensors that are kept between activations fragment the heap."""
+    # PyTorch makes the tensor while it holds the generator's lock. Before Python 3.12 that can
+    # start a collection, in which another thread may take the GIL and wait for that lock for ever.
     collects = gc.isenabled()
     try:
         if collects:
             gc.disable()
         if type(source) is torch.device:
-            return _module_of(source).get_rng_state(source)
-        return source.get_state()
+            state = _module_of(source).get_rng_state(source).cpu()
+        else:
+            state = source.get_state()
     finally:
         if collects:
             gc.enable()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
-def _set_state(source: Any, state: torch.Tensor) -> None:
+def _set_state(source: Any, saved: bytes) -> None:
+    state = torch.frombuffer(bytearray(saved), dtype=torch.uint8)
     if type(source) is torch.device:
         _module_of(source).set_rng_state(state, source)
     else:
