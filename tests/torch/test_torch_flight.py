@@ -19,6 +19,7 @@ from torch_training import NAN, assert_same, batch, batches, guarded, make_model
 
 import nanguard
 from nanguard.backends.torch import Guard, Policy
+from nanguard.backends.torch._explain.flight import kinds
 from nanguard.backends.torch._explain.flight.boundaries import flight
 from nanguard.guard.replay import log
 from nanguard.guard.supervisor import show_uncaught
@@ -314,6 +315,33 @@ def test_it_rests_during_many_tiny_calls_and_is_back_for_training():
         x = x + 1
     assert not here.awake and (sys.gettrace() or not torch.overrides.has_torch_function((x,)))
     assert first(guard, optimizer, model(positive()).mul(0).log().mean()).op == "log"
+
+
+def test_an_evaluation_that_draws_nothing_keeps_one_random_state():
+    _, model, _optimizer = linear()
+    x = positive()
+    with torch.no_grad():
+        for _ in range(3):
+            model(x)
+        torch.rand(1)
+        model(x)
+    states = [each.state.random for each in flight().log.entries if each.kind == kinds.MODULE]
+    assert len(states) == 4 and len(set(map(id, states))) == 2
+
+
+def test_a_step_too_long_to_log_is_logged_after_its_first_incident():
+    guard, model, optimizer = linear()
+    here = flight()
+    here.sleep()
+    here.pace.credit = -(10**6)
+    for _ in range(2):
+        optimizer.zero_grad()
+        state, other = model(positive()), torch.ones(1)
+        for _ in range(10_000):
+            other = other.tanh()
+        state.mul(0).log().mean().backward()
+        optimizer.step()
+    assert [each.diagnosis and each.diagnosis.op for each in guard.incidents] == [None, "log"]
 
 
 def test_warnings_and_tracebacks_point_at_the_script():

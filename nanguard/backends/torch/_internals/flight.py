@@ -106,12 +106,14 @@ def around_custom_function(original: Any, hook: Hook) -> Any:
     return classmethod(apply)
 
 
-def around_compiler_switch(original: Any, hook: Hook) -> Any:
+def around_compiler_switch(original: Any, hook: Hook, thread: Any) -> Any:
     """`hook(original, callback, frame)` returns the callback that is to be set."""
     from torch._dynamo.eval_frame import skip_code
 
     def switch(callback: Any) -> Any:
         before = set_eval_frame(None)
+        if callback is None and thread.flight.compiled is None:  # as in every `zero_grad`
+            return before
         while _never_compiled:
             skip_code(_never_compiled.pop())
         original(hook(_unchanged, callback, sys._getframe(1)))

@@ -114,8 +114,8 @@ def logged(function: Callable[[], T]) -> T:
 
 
 def on_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    here = flight()
-    if not here.awake and not _wakes(here, module):
+    here = thread.flight
+    if not here.awake and not _wakes(here := flight(), module):
         here.leave()
         try:
             return original(module, *args, **kwargs)

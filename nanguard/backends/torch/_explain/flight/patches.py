@@ -83,7 +83,7 @@ def rows() -> Iterator[Patch]:
         RECORD,
         "A compiled function is one entry, and would compile again if it saw the recorder.",
         _call_compiled,
-        internals.around_compiler_switch,
+        functools.partial(internals.around_compiler_switch, thread=thread),
     )
     for target in (
         "torch.nn:Module.zero_grad",
