@@ -42,6 +42,7 @@ _PATCHED = {
     "tensorflow": "backends.tensorflow._patches",
     "dynet": "backends.dynet._patches",
     "pyopencl": "backends.numpy._patches",
+    "deepspeed": "backends.torch._ranks.deepspeed",
     "keras": "integrations.keras._patches",
     "lightning": "integrations.lightning._patches",
     "transformers": "integrations.transformers._patches",

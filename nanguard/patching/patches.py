@@ -81,7 +81,8 @@ class Patch:
         return owner, name
 
     def fires(self) -> bool | None:
-        """Whether the probe passes through the target. None if that is optional and absent."""
+        """Whether the probe passes through the target. None if that is optional and absent, or
+        if its whole package is."""
         calls = []
 
         def note(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +92,9 @@ class Patch:
         try:
             importlib.import_module(self.module)
         except ImportError:
-            return None
+            if self.optional or self.module.partition(".")[0] not in sys.modules:
+                return None
+            return False
         if self.locate() is None:
             return None
         moment = Moment("it is probed")

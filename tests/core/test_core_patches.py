@@ -117,6 +117,14 @@ def test_a_probe_tells_whether_the_target_is_reached(library):
     assert fires(lambda: library.quotient(1)) is False
 
 
+@pytest.mark.parametrize(
+    ("module", "optional", "expected"),
+    [("json.moved", False, False), ("json.moved", True, None), ("no_package.part", False, None)],
+)
+def test_a_module_that_has_left_its_package_fails_its_probe(module, optional, expected):
+    assert Patch(f"{module}:f", print, Moment(""), "", tuple, optional=optional).fires() is expected
+
+
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 puts a frame back")
 def test_the_librarys_error_has_no_frame_of_ours(library):
     with adding(1, "library:divide").applied(), pytest.raises(ZeroDivisionError) as caught:
