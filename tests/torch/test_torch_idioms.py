@@ -125,3 +125,23 @@ def test_a_stack_of_loss_terms_is_no_batch(installed):
     update(optimizer, torch.stack([each.square().mean() for each in errors]).sum())
     found = installed[0].diagnosis
     assert (found.rows, found.batch_size) == ([5], 8)
+
+
+def test_a_fault_inside_nested_transforms_is_explained_and_leaves_no_mark(installed):
+    """As in MAML."""
+    (model, optimizer), calls = linear(), []
+
+    def loss(weights, x):
+        return torch.func.functional_call(model, weights, x).square().mean()
+
+    def adapted(x):
+        calls.append(None)
+        weights = dict(model.named_parameters())
+        gradients = torch.func.grad(loss)(weights, x)
+        return loss({name: each - 0.1 * gradients[name] for name, each in weights.items()}, x)
+
+    for (tasks,) in DataLoader(TensorDataset(rows(bad=13).view(12, 2, 4)), 4):
+        update(optimizer, torch.func.vmap(adapted)(tasks).mean())
+    found = installed[0].diagnosis
+    assert (found.cause, found.samples, len(calls)) == ("bad-input", [6], 3)
+    assert "functional_call" in found.source

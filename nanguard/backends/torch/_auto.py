@@ -23,7 +23,7 @@ from nanguard.backends.torch._moments import (
 from nanguard.backends.torch._protect.backward import ByHand, tensors_among
 from nanguard.backends.torch._protect.by_hand.passes import Passes
 from nanguard.backends.torch._protect.models import models_of, register
-from nanguard.backends.torch._protect.optimizer import protected_of
+from nanguard.backends.torch._protect.optimizer import everyone, protected_of
 from nanguard.backends.torch._protect.step import wrap_step
 from nanguard.backends.torch._supervisor import TorchSupervisor
 from nanguard.backends.torch._thread import thread
@@ -77,8 +77,31 @@ def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return run()
     if versions.is_compiling() or any(map(_internals.is_stand_in, roots)):
         return run()
-    passes = _passes()
-    return passes.grad(run, tensors_among(roots), inputs) if passes else run()
+    if not (passes := _passes()):
+        return run()
+    passes.before_grad()
+    gradients = run()
+    leaves = [each if torch.is_tensor(each) and each.is_leaf else None for each in inputs]
+    judged = passes.after_grad(leaves, gradients, tensors_among(roots))
+    return gradients if judged is None else tuple(judged)
+
+
+def on_functional_grad(
+    original: Callable[..., Any], function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
+    """Takes the outermost calls of `torch.func.grad`, in a script that has no optimizer."""
+    nested = _internals.inside_backward() or _internals.inside_transform() or replaying()
+    if nested or everyone() or not (passes := _passes()):
+        return original(function, argnums, has_aux, args, kwargs)
+    passes.before_grad()
+    result = tree, value = original(function, argnums, has_aux, args, kwargs)
+    loss = value[0] if has_aux else value
+    if _internals.is_stand_in(loss):
+        return result
+    given = args[argnums] if isinstance(argnums, int) else [args[each] for each in argnums]
+    gradients, layout = _internals.flatten(tree)
+    judged = passes.after_grad(_internals.flatten(given)[0], gradients, [loss])
+    return result if judged is None else (_internals.unflatten(judged, layout), value)
 
 
 def _passes() -> Passes | None:

@@ -14,18 +14,21 @@ from typing import Any
 
 import torch
 
-from nanguard.backends.torch import _auto
+from nanguard.backends.torch import _auto, _internals
 from nanguard.backends.torch._auto import on_new_module, on_new_optimizer
 from nanguard.backends.torch._device import graphs
+from nanguard.backends.torch._explain.flight import boundaries
 from nanguard.backends.torch._explain.flight import patches as flight
 from nanguard.backends.torch._explain.tracing import on_engine_call
 from nanguard.backends.torch._internals import intercept, versions
+from nanguard.backends.torch._internals.flight import outermost
 from nanguard.backends.torch._moments import (
     BUFFERS,
     GRAPHS,
     INSTALL,
     OPTIMIZER_CLASS,
     PROTECT,
+    RECORD,
     REPLAY,
     ROLLBACKS,
     SCALER_METHODS,
@@ -39,6 +42,7 @@ from nanguard.backends.torch._protect.side_state.scheduler import on_plateau_ste
 from nanguard.backends.torch._protect.step import guarded_step
 from nanguard.backends.torch._ranks import deepspeed  # noqa: F401  (It has a table of its own.)
 from nanguard.backends.torch._ranks.observer import on_new_wrapper
+from nanguard.backends.torch._thread import thread
 from nanguard.guard.replay.sandbox import unless_replaying
 from nanguard.patching.patches import Hook, Patch, around, table
 
@@ -93,6 +97,11 @@ def _step_of_base_class() -> None:
                 super().step()
 
     Subclass([torch.zeros(1)], {}).step()
+
+
+@torch.inference_mode(False)
+def _transform() -> None:
+    torch.func.vmap(torch.func.grad(torch.sin))(torch.ones(1, device="cpu"))
 
 
 def _wrap_for_ranks() -> None:
@@ -211,6 +220,15 @@ PATCHES = table(
         optional=True,
     ),
     Patch(
+        _internals.FUNCTIONAL_GRAD,
+        _auto.on_functional_grad,
+        INSTALL,
+        "So may those of `torch.func.grad`.",
+        _transform,
+        _unless_compiling,
+        optional=True,
+    ),
+    Patch(
         "torch.optim:Optimizer.step",
         guarded_step,
         OPTIMIZER_CLASS,
@@ -219,6 +237,18 @@ PATCHES = table(
         intercept,
     ),
     *flight.rows(),
+    *(
+        Patch(
+            target,
+            boundaries.on_functional_call,
+            RECORD,
+            "The flight recorder cannot log inside a transform, so it logs its call as one entry.",
+            _transform,
+            functools.partial(outermost, thread=thread),
+        )
+        for target in (_internals.FUNCTIONAL_GRAD, _internals.VMAP)
+        if versions.CAN_TRACE
+    ),
     Patch(
         "torch.autograd:_engine_run_backward",
         on_engine_call,

@@ -47,7 +47,7 @@ class LogReplay(Replayable):
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return Plan(self._log, self.goals, self._since)
+        return Plan(self._log, self.goals, self._since, self.setting.trained)
 
     def can_replay(self) -> bool:
         if not self.goals:

@@ -148,6 +148,8 @@ class UpdateReplay(LogReplay):
             goals += Plan(recent, (), self._since).writers_of_gradients()
             if Role.BUFFER in self._roles:
                 goals += [it for it in recent if it.kind == kinds.MODULE and it.state.training]
+        if not (marks or goals):  # `torch.func.grad` has just returned, to an update by hand.
+            goals = [each for each in recent if each.kind == kinds.WHOLE][-1:]
         self.goals = list(dict.fromkeys(goals))
 
     def _agree(self, wanted: bool) -> bool:

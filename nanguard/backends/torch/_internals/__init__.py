@@ -28,6 +28,12 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 unrecorded = torch.utils._python_dispatch._disable_current_modes
 # Within `vmap` and its like, a module's buffers are stand-ins.
 inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# The containers that `torch.func` knows, in its order.
+flatten, unflatten = torch.utils._pytree.tree_flatten, torch.utils._pytree.tree_unflatten
+
+# Every call of these transforms ends here, whenever it was set up and under whichever name.
+FUNCTIONAL_GRAD = "torch._functorch.eager_transforms:grad_and_value_impl"
+VMAP = "torch._functorch.apis:vmap_impl"
 
 _COMPILER = "torch._dynamo.eval_frame"
 _VERSION = operator.attrgetter("_version")
@@ -138,7 +144,9 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_stand_in(tensor: object) -> bool:
-    """A tensor that has no values, as while a graph is exported."""
+    """A tensor that has no values, or whose operations are being traced into a graph."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return True
     return isinstance(tensor, torch._subclasses.FakeTensor) or getattr(tensor, "is_meta", False)
 
 

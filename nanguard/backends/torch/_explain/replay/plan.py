@@ -13,7 +13,7 @@ import torch
 
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._explain.flight import kinds
-from nanguard.backends.torch._explain.flight.recording import Flight
+from nanguard.backends.torch._explain.flight.recording import Facts, Flight
 from nanguard.backends.torch._protect.snapshot import Pairs
 from nanguard.guard.replay.log import Entry, Outside, Result, leaves_in, references_in
 
@@ -36,9 +36,22 @@ class Setting:
 
 
 class Plan:
-    """`since` is the log's count at the last update of the weights in question."""
+    """`since` is the log's count at the last update of the weights in question.
 
-    def __init__(self, log: Sequence[Entry], goals: Iterable[Entry], since: int) -> None:
+    `weights` are taken as they are, even if a logged update by hand has made them.
+    """
+
+    def __init__(
+        self,
+        log: Sequence[Entry],
+        goals: Iterable[Entry],
+        since: int,
+        weights: Iterable[torch.Tensor] = (),
+    ) -> None:
+        self._weights = {
+            id(it): Outside(it, False, Facts(_internals.version(it), it.requires_grad, False), None)
+            for it in weights
+        }
         self.goals = list(goals)
         self.outside: dict[Outside, int] = {}  # with the number of the first entry that uses it
         self.doubt: str | None = None  # why the replay may differ from the step
@@ -57,6 +70,8 @@ class Plan:
 
     def origin(self, reference: Reference) -> Reference:
         """The entry's result behind a tensor of the older generation, if it is to be made again."""
+        if type(reference) is Result:
+            return self._weights.get(id(reference.array()), reference)
         if type(reference) is Outside and (earlier := reference.earlier) is not None:
             is_current = reference.facts.computed or earlier.entry.number >= self._since
             if is_current and earlier.entry.function is not None:

@@ -52,12 +52,13 @@ class Player:
         plan, setting = self.plan, self.setting
         if not plan.whole:
             raise Abandoned("the flight recorder no longer holds all of the step")
-        called = (function_of(each) for each in plan.entries if each.kind == kinds.COMPILED)
+        called = [function_of(each) for each in plan.entries if each.kind == kinds.COMPILED]
+        wholes = (each for each in plan.entries if each.kind == kinds.WHOLE)
+        called += [it for each in wholes for it in each.args if callable(it)]
+        modules = [*plan.modules(), *(it for it in called if isinstance(it, torch.nn.Module))]
         with contextlib.ExitStack() as stack:
             stack.enter_context(state.neutral(setting.flight.sources))
-            stack.enter_context(
-                self._sandbox.preserved([*setting.models, *plan.modules()], list(called))
-            )
+            stack.enter_context(self._sandbox.preserved([*setting.models, *modules], called))
             self._sandbox.hold(setting.trained)
             self._rewind()
             stack.enter_context(replay_sandbox())

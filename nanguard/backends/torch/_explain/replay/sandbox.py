@@ -95,7 +95,9 @@ class ReplaySandbox:
             keep_attributes(vars(owner), self._undo)
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
-        if not _internals.versions.is_compiling() and replaying():
+        # Within a transform, a module holds stand-ins for its weights and buffers.
+        is_plain = not (_internals.versions.is_compiling() or _internals.inside_transform())
+        if is_plain and replaying():
             self._meet(module)
 
     def _meet(self, root: nn.Module) -> None:

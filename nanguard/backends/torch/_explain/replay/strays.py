@@ -22,7 +22,8 @@ class Strays(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.consider(tensors_in(result))
+        if not _internals.inside_transform():
+            self.consider(tensors_in(result))
         return result
 
     def consider(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -65,7 +65,7 @@ class Candidates:
             seen = self._seen[id(tensor)]
             seen.last_pass = number
             if not isinstance(tensor, nn.Parameter) and gradient.layout == torch.strided:
-                seen.sample = _sample(tensor), _sample(gradient)
+                seen.sample = sample(tensor), sample(gradient)
 
     def take_trained(self) -> tuple[list[torch.Tensor], int]:
         """Those that are being trained, and their first pass. Call it before a backward pass."""
@@ -85,6 +85,9 @@ class Candidates:
             return [], 0
         return trained, min(self._seen.pop(id(each)).first_pass for each in trained)
 
+    def are_new(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(self._of(each) is None for each in tensors)
+
     def _of(self, tensor: torch.Tensor) -> _Candidate | None:
         seen = self._seen.get(id(tensor))
         return seen if seen is not None and seen.tensor() is tensor else None
@@ -97,8 +100,7 @@ def unowned(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     optimizers = [each for peer in used if (each := peer.optimizer()) is not None]
     owned = {id(t) for each in optimizers for group in each.param_groups for t in group["params"]}
     found = [each for each in tensors if id(each) not in owned]
-    # With float16 weights a script scales its loss, and must see the overflow to lower the scale.
-    if any(each.dtype is torch.float16 or hasattr(each, "ds_id") for each in found):
+    if any(hasattr(each, "ds_id") for each in found):
         return []
     return [each for each in found if _is_ordinary(each)]
 
@@ -111,6 +113,15 @@ def has_unknown_optimizer() -> bool:
         if names >= {"step", "zero_grad"} and not issubclass(kind, known):
             return True
     return False
+
+
+def may_be_scaled(tensors: Iterable[torch.Tensor]) -> bool:
+    """With float16 weights a script may scale its loss, and must see an overflow to back off."""
+    return any(each.dtype is torch.float16 for each in tensors)
+
+
+def are_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    return scan_tensors([""] * len(tensors), tensors).finite
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -131,7 +142,7 @@ def _follows_gradient(tensor: torch.Tensor, seen: _Candidate) -> bool:
     """An input that is refilled for each saliency map changes too, but in no such direction."""
     if seen.sample is None:
         return True
-    (before, gradient), now = seen.sample, _sample(tensor)
+    (before, gradient), now = seen.sample, sample(tensor)
     if not gradient.isfinite().all() and before.isfinite().all() and not now.isfinite().all():
         return True
     cosine = torch.cosine_similarity(
@@ -140,7 +151,7 @@ def _follows_gradient(tensor: torch.Tensor, seen: _Candidate) -> bool:
     return abs(cosine.item()) > min(0.5, _SIGMAS / len(now) ** 0.5)
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def sample(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
     return (
         torch.view_as_real(values.resolve_conj()).flatten() if values.is_complex() else values

@@ -16,6 +16,7 @@ from nanguard.backends.torch._arrays.deferred import collect, scan_later
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect.backward import scalar
 from nanguard.backends.torch._protect.buffers import Buffers, keep_others, restore_others
+from nanguard.backends.torch._protect.by_hand.candidates import are_finite, may_be_scaled
 from nanguard.backends.torch._protect.models import models_around
 from nanguard.backends.torch._protect.parameters import Parameters, plain_name
 from nanguard.backends.torch._protect.saving import save_weights
@@ -54,6 +55,7 @@ class HandTrained:
         self.baseline = WeightBaseline()
         self.surroundings = Surroundings(supervisor.warn_on_error)
         self.explainer = explain.Explainer(supervisor, tracker, Parameters(()))
+        self.may_be_scaled = may_be_scaled(tensors)  # until an overflow has ruined them
         self._tensors = list(map(weakref.ref, tensors))
         known: dict[int, str] = {}
         with supervisor.warn_on_error("reading the script's variables"):
@@ -70,6 +72,7 @@ class HandTrained:
             for module in model.modules():
                 statistics.follow(module)
         self.names = [known.get(id(each), f"tensor {at}") for at, each in enumerate(tensors)]
+        self._all_names = self.names
         self.explainer.start()
 
     def tensors(self) -> list[torch.Tensor]:
@@ -80,6 +83,9 @@ class HandTrained:
             self.names = [name for name, reference in named if reference() is not None]
             self._tensors = list(map(weakref.ref, found))
         return found
+
+    def go_on_with(self, successors: Sequence[torch.Tensor]) -> None:
+        self._tensors, self.names = list(map(weakref.ref, successors)), self._all_names
 
     def parameters(self) -> Parameters:
         tensors = self.tensors()
@@ -110,13 +116,14 @@ class PassGate(Gate):
         in_place: bool,
     ) -> None:
         self.gradients = gradients
-        self._trained = trained
+        self.trained = trained
+        self.overflowed = False  # perhaps by the script's own loss scale, so it was let through
         self._roots = roots
         self._scaled = scaled
         self._in_place = in_place
 
     def run(self, explainable: bool) -> None:
-        trained = self._trained
+        trained = self.trained
         pending = explain.call_paused(self._judge)
         if pending is None:
             trained.explainer.after_update()
@@ -133,7 +140,7 @@ class PassGate(Gate):
             trained.explainer.parameters = Parameters(())
 
     def _judge(self) -> PendingIncident | None:
-        trained, tracker = self._trained, self._trained.tracker
+        trained, tracker = self.trained, self.trained.tracker
         pending = tracker.finish(tracker.admit(self))
         if pending is None:
             if trained.surroundings.sums.waiting:
@@ -152,12 +159,16 @@ class PassGate(Gate):
         return pending
 
     def measure(self, verify_weights: bool) -> Measurements:
-        named = zip(self._trained.names, self.gradients, strict=True)
+        named = zip(self.trained.names, self.gradients, strict=True)
         found = [] if self._scaled else [(name, g) for name, g in named if g is not None]
         scan = scan_later([name for name, _ in found], [each for _, each in found])
         roots = [each for each in self._roots if each.numel() == 1 and each.is_floating_point()]
         (gradients,), losses = collect([scan], list(map(scalar, roots)))
         loss = rules.mean_loss(losses)
+        if self.trained.may_be_scaled and not math.isnan(loss or 0.0):  # No scale makes it NaN.
+            self.overflowed = not (gradients.finite and math.isfinite(loss or 0.0))
+            if self.overflowed:
+                loss, gradients = None, scan_tensors([], [])
         limit = rules.norm_limit(all(each.dtype is torch.float64 for _, each in found))
         only_nan = gradients.nan and not (gradients.posinf or gradients.neginf)
         usable = only_nan and 0 < gradients.norm < limit and math.isfinite(loss or 0.0)
@@ -165,7 +176,7 @@ class PassGate(Gate):
         return Measurements(loss, gradients, faults, limit, unfixable=not usable)
 
     def dead_weights(self) -> Sequence[Fault]:
-        trained = self._trained
+        trained = self.trained
         tensors = trained.tensors()
         return trained.baseline.dead_weights(scan_tensors(trained.names, tensors))
 
@@ -184,7 +195,7 @@ class PassGate(Gate):
 
     def undo(self) -> None:
         gradients = self._writable()
-        if not self._scaled or scan_tensors([""] * len(gradients), gradients).finite:
+        if not self._scaled or are_finite(gradients):
             for each in gradients:
                 (_internals.sparse_values(each) if each.is_sparse else each.data).zero_()
         restore_others()

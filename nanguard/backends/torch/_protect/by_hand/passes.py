@@ -10,20 +10,30 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _internals
-from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._arrays.device import capturing
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect import optimizer
-from nanguard.backends.torch._protect.backward import tensors_among
 from nanguard.backends.torch._protect.buffers import restore_others
 from nanguard.backends.torch._protect.by_hand import candidates
-from nanguard.backends.torch._protect.by_hand.gate import Gradients, HandTrained, PassGate
+from nanguard.backends.torch._protect.by_hand.candidates import are_finite
+from nanguard.backends.torch._protect.by_hand.gate import HandTrained, PassGate
+from nanguard.backends.torch._protect.by_hand.successors import (
+    Shapes,
+    Successors,
+    Verdict,
+    shapes_of,
+)
 from nanguard.backends.torch._protect.parameters import leaves_of
 from nanguard.backends.torch._protect.ranks import in_process_group
 from nanguard.backends.torch._protect.snapshot import copies_of, load
 from nanguard.backends.torch._thread import thread
 from nanguard.guard.supervisor import Supervisor
 
+_LOOKING = "looking for updates by hand"
+_OVERFLOWED = (
+    "an update by hand made float16 weights non-finite. They are restored; momentum that the "
+    "script keeps for them is not. From now on, gradients that overflow are zeroed"
+)
 _ON_RANKS = (
     "some weights are updated without a torch.optim optimizer. On several ranks, such updates "
     "are not guarded"
@@ -60,6 +70,9 @@ class Passes:
         self.supervisor = supervisor
         self._trained: list[HandTrained] = []
         self._candidates = candidates.Candidates()
+        self._successors = Successors()
+        self._renewed: dict[Shapes, HandTrained] = {}  # those that are new tensors at each step
+        self._overflowed: HandTrained | None = None  # whose weights are held
         self._held: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
         self._number = self._checks = 0
         self._restored = False  # The coming pass is of weights that were non-finite until now.
@@ -68,7 +81,7 @@ class Passes:
 
     def before_backward(self) -> list[list[int]]:
         """The result goes to `after_backward`."""
-        if not (self._checks or self._trained):
+        if not (self._checks or self._trained or self._renewed):
             return []
         self._before()
         return [_stamp(each.tensors()) for each in self._trained]
@@ -82,37 +95,49 @@ class Passes:
         for trained, stamp in zip(self._trained, stamps, strict=True):
             if stamp != _stamp(tensors := trained.tensors()):
                 gates.append(PassGate(trained, [t.grad for t in tensors], losses, scaled, True))
-        if (self._beside if fed or gates else self._alone).due():
-            leaves = (each for each in leaves_of(roots) if each.grad is not None)
-            if new := self._look(leaves, lambda each: each.grad, fed, scaled):
+        if (due := (self._beside if fed or gates else self._alone).due()) or self._renewed:
+            leaves = [each for each in leaves_of(roots) if each.grad is not None]
+            if new := self._find(leaves, lambda each: each.grad, due, fed, scaled):
                 gates.append(PassGate(new, [t.grad for t in new.tensors()], losses, scaled, True))
         self._number += 1
         restored, self._restored = self._restored, False
         for gate in () if gates and capturing() else gates:
-            gate.run(explainable=not restored)
+            self._run(gate, restored)
 
-    def grad(
-        self, run: Callable[[], Any], roots: Sequence[torch.Tensor], inputs: Sequence[Any]
-    ) -> Any:
+    def before_grad(self) -> None:
+        if self._checks or self._trained or self._renewed:
+            self._before()
+
+    def after_grad(
+        self, inputs: Sequence[Any], gradients: Sequence[Any], roots: Sequence[torch.Tensor]
+    ) -> list[Any] | None:
+        """`inputs` has None for what cannot be a weight. Gives the gradients, if it judged any."""
         scaled = bool(thread.unscaled)
         losses = list(thread.unscaled or roots)
-        if self._checks or self._trained:
-            self._before()
-        restored, self._restored = self._restored, False
-        result = run()
-        found = dict(zip(map(id, inputs), result, strict=True))
+        pairs = zip(inputs, gradients, strict=True)
+        found = {id(each): gradient for each, gradient in pairs if each is not None}
         reached = [t for t in self._trained if not found.keys().isdisjoint(map(id, t.tensors()))]
-        if (self._beside if reached else self._alone).due():
-            leaves = (t for t in tensors_among(inputs) if t.is_leaf and found[id(t)] is not None)
-            reached += filter(None, [self._look(leaves, lambda t: found[id(t)], False, scaled)])
+        if (due := (self._beside if reached else self._alone).due()) or self._renewed:
+            leaves = [each for each in inputs if found.get(id(each)) is not None]
+            new = self._find(leaves, lambda each: found[id(each)], due, False, scaled)
+            reached += filter(None, [new])
         self._number += 1
-        for trained in () if reached and capturing() else reached:
+        restored, self._restored = self._restored, False
+        if not reached or capturing():
+            return None
+        for trained in reached:
             keys = list(map(id, trained.tensors()))
-            gradients: Gradients = list(map(found.get, keys))
-            gate = PassGate(trained, gradients, losses, scaled, in_place=False)
-            gate.run(explainable=not restored)
+            gate = PassGate(trained, list(map(found.get, keys)), losses, scaled, in_place=False)
+            self._run(gate, restored)
             found.update(zip(keys, gate.gradients, strict=True))
-        return tuple(found[id(each)] for each in inputs) if reached else result
+        return [found.get(id(each), given) for each, given in zip(inputs, gradients, strict=True)]
+
+    def _run(self, gate: PassGate, restored: bool) -> None:
+        gate.run(explainable=not restored)
+        if gate.overflowed:
+            with explain.paused(), self.supervisor.warn_on_error(_LOOKING):
+                self._hold(gate.trained.tensors())
+                self._overflowed = gate.trained
 
     def _before(self) -> None:
         # An optimizer takes its weights over when it is made, or else at its first update.
@@ -123,50 +148,93 @@ class Passes:
         if self._optimizers != optimizers:
             self._optimizers = optimizers
             self._keep(lambda tensors: len(candidates.unowned(tensors)) == len(tensors))
+            while self._renewed and optimizer.everyone():
+                self._renewed.popitem()[1].close()
         self._keep(bool)
         if not self._checks or capturing():
             return
         self._checks -= 1
-        with explain.paused(), self.supervisor.warn_on_error("looking for updates by hand"):
+        with explain.paused(), self.supervisor.warn_on_error(_LOOKING):
             tensors, first_pass = self._candidates.take_trained()
             self._restored = self._restore_held()
             if tensors:
                 self._adopt(tensors, first_pass)
 
-    def _look(
-        self, leaves: Any, gradient_of: Callable[[torch.Tensor], Any], fed: bool, scaled: bool
+    def _find(
+        self,
+        leaves: Sequence[torch.Tensor],
+        gradient_of: Callable[[torch.Tensor], Any],
+        due: bool,
+        fed: bool,
+        scaled: bool,
     ) -> HandTrained | None:
-        """Notes the leaves that nothing guards. Returns them if they need guarding at once."""
+        """The leaves that nothing guards yet, if they need it in this pass."""
         if capturing():
             return None
-        with explain.paused(), self.supervisor.warn_on_error("looking for updates by hand"):
+        with explain.paused(), self.supervisor.warn_on_error(_LOOKING):
             known = {id(tensor) for each in self._trained for tensor in each.tensors()}
             tensors = candidates.unowned(each for each in leaves if id(each) not in known)
-            if not tensors:
-                return None
-            gradients = list(map(gradient_of, tensors))
-            self._candidates.add(tensors, gradients, self._number, fed)
-            self._checks = 2
-            if fed or scaled or _are_finite(gradients):
-                return None
-            only_weights = all(isinstance(each, torch.nn.Parameter) for each in tensors)
-            if only_weights and candidates.has_unknown_optimizer():
-                self._candidates.clear()
-                return self._adopt(tensors, self._number)
-            # They may train nothing, so they stay as they are. If they do, this undoes the harm.
-            if _are_finite(tensors):
-                self._held = [(weakref.ref(t), values) for t, values in copies_of(tensors, "cpu")]
+            if trained := self._renewed.get(shapes_of(tensors)):
+                trained.go_on_with(tensors)
+                return trained
+            if tensors and due:
+                gradients = list(map(gradient_of, tensors))
+                return self._renew(tensors, gradients) or self._look(
+                    tensors, gradients, fed, scaled
+                )
         return None
+
+    def _renew(self, tensors: list[torch.Tensor], gradients: list[Any]) -> HandTrained | None:
+        # Beside an optimizer, such tensors are an attack, or the inner loop of meta-learning.
+        if optimizer.everyone() or _under_an_engine() or not self._candidates.are_new(tensors):
+            return None
+        verdict = self._successors.judge(tensors, gradients)
+        if verdict is Verdict.UNRELATED:
+            return None
+        if verdict is Verdict.RESTORED:
+            self._restored = True
+            restore_others()
+            self.supervisor.say_once(_TOO_EARLY, _TOO_EARLY)
+        self._alone.reset()
+        trained = self._renewed[shapes_of(tensors)] = HandTrained(self.supervisor, tensors, 1)
+        trained.may_be_scaled = False  # Letting an overflow through takes weights that stay.
+        return trained
+
+    def _look(
+        self, tensors: list[torch.Tensor], gradients: list[Any], fed: bool, scaled: bool
+    ) -> HandTrained | None:
+        """Notes the tensors. Returns them if they need guarding at once."""
+        self._candidates.add(tensors, gradients, self._number, fed)
+        self._checks = 2
+        if fed or scaled or are_finite(gradients):
+            return None
+        only_weights = all(isinstance(each, torch.nn.Parameter) for each in tensors)
+        is_bad = only_weights and not candidates.may_be_scaled(tensors)
+        if is_bad and candidates.has_unknown_optimizer():
+            self._candidates.clear()
+            return self._adopt(tensors, self._number)
+        self._hold(tensors)  # They may train nothing, so their gradients stay as they are.
+        return None
+
+    def _hold(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Keeps the values until the next pass, in case an update ruins them."""
+        if are_finite(tensors):
+            self._held = [(weakref.ref(t), values) for t, values in copies_of(tensors, "cpu")]
+            self._checks = 2
 
     def _restore_held(self) -> bool:
         held, self._held = self._held, []
+        overflowed, self._overflowed = self._overflowed, None
         pairs = [(t, values) for reference, values in held if (t := reference()) is not None]
         tensors = candidates.unowned(each for each, _ in pairs)
-        if _are_finite(tensors) or len(tensors) < len(pairs) or _under_an_engine():
+        if are_finite(tensors) or len(tensors) < len(pairs) or _under_an_engine():
             return False
         load(pairs)
         restore_others()
-        self.supervisor.say_once(_TOO_EARLY, _TOO_EARLY)
+        text = _OVERFLOWED if overflowed else _TOO_EARLY
+        self.supervisor.say_once(text, text)
+        if overflowed:
+            overflowed.may_be_scaled = False
         return True
 
     def _adopt(self, tensors: Sequence[torch.Tensor], first_pass: int) -> HandTrained | None:
@@ -194,7 +262,3 @@ def _under_an_engine() -> bool:
 
 def _stamp(tensors: Sequence[torch.Tensor]) -> list[int]:
     return _internals.stamp([grad for each in tensors if (grad := each.grad) is not None])
-
-
-def _are_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    return scan_tensors([""] * len(tensors), tensors).finite
