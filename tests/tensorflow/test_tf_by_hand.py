@@ -1,5 +1,6 @@
 """Updates that no hook can withhold are verified, and undone, under `install`."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -145,3 +146,88 @@ def test_an_update_that_cannot_take_zero_gradients_is_undone(seen, mode):
     for index in range(3):
         step(tf.constant(rows(index, index == 1)))
     assert summary(seen) == [(1, "nonfinite", "skip")] and np.isfinite(weight).all()
+
+
+def test_gradients_that_reach_a_session_by_way_of_numpy_are_verified(seen):
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight, x = v1.Variable(tf.ones((3, 1))), v1.placeholder(tf.float32, (4, 3))
+        new = weight - 0.1 * tf.gradients(loss_of(x, weight), weight)[0]
+        load = weight.assign(given := v1.placeholder(tf.float32, (3, 1)))
+        session.run(weight.initializer)
+        for index in range(3):
+            session.run(load, {given: session.run(new, {x: rows(index, index == 1)})})
+        assert summary(seen) == [(1, "nonfinite", "skip")]
+        assert np.isfinite(session.run(weight)).all()
+
+
+@modes
+def test_gradients_that_a_function_only_adds_up_are_verified(seen, mode):
+    step, weight, total = stepper("function", lambda _, total, g: total.assign_add(g))
+
+    @COMPILERS[mode]
+    def update():
+        weight.assign_sub(0.1 * total)
+        total.assign(tf.zeros_like(total))
+
+    for index in range(3):
+        step(tf.constant(rows(index, index == 1)))
+        update()
+    assert summary(seen) == [(1, "nonfinite", "skip")] and np.isfinite([weight, total]).all()
+
+
+def test_a_fit_that_leaves_its_optimizer_unused_is_guarded(seen):
+    class ByHand(keras.Sequential):
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self(tf.math.log(x)))
+            for weight, gradient in zip(
+                self.weights, tape.gradient(loss, self.weights), strict=True
+            ):
+                weight.assign_sub(0.1 * gradient)
+            return {"loss": loss}
+
+    model = ByHand([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile()
+    model.fit(np.concatenate([rows(0), rows(1, bad=True)]), batch_size=4, verbose=0)
+    assert [each.diagnosis.samples for each in seen] == [[6]]
+    assert all(np.isfinite(each).all() for each in model.get_weights())
+
+
+def test_a_model_that_is_built_in_a_function_after_a_bad_step_is_left_alone(seen):
+    stepper("eager", lambda w, _, g: w.assign_sub(g))[0](tf.constant(rows(0, bad=True)))
+    made = []
+
+    @tf.function
+    def build():
+        made[:] = made or [tf.Variable(tf.ones((4, 3)))]
+        return made[0] * 2
+
+    assert np.all(build() == 2)
+
+
+def test_a_line_search_sees_bad_points_as_they_are(seen):
+    minimize = pytest.importorskip("scipy.optimize").minimize
+    weight = tf.Variable(np.ones(2))
+
+    def objective(point):
+        weight.assign(point)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((weight + 1) ** 2 - 0.01 * tf.math.log(weight))
+        return loss.numpy(), tape.gradient(loss, weight).numpy()
+
+    guarded = minimize(objective, [0.5, 0.4], jac=True, method="L-BFGS-B").x
+    assert seen == []
+    nanguard.uninstall()
+    assert np.array_equal(guarded, minimize(objective, [0.5, 0.4], jac=True, method="L-BFGS-B").x)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_weights_in_plain_tensors_are_named_when_they_die(seen, trains, caplog):
+    weight = tf.ones((3, 1))
+    for index in range(4):
+        with tf.GradientTape() as tape:
+            tape.watch(weight)
+            loss = loss_of(rows(index, index == 1), weight)
+        gradient = tape.gradient(loss, weight)
+        weight = weight - 0.1 * gradient if trains else weight
+    assert ("only in a tf.Variable" in caplog.text) == trains

@@ -91,3 +91,9 @@ def test_a_sum_of_losses_is_named(mode, name, caplog):
         total += loss if name == "total" else 0.0
         metric(loss if name == "metric" else 0.0)
     assert re.findall("the script's `(.*?)`", caplog.text) == [name] * bool(name)
+
+
+def test_a_stateful_layer_outlasts_a_bad_batch_in_evaluation(installed):
+    layer = keras.layers.SimpleRNN(2, stateful=True)
+    first, second = (layer(x[:, None]) for x in chunks([0], 2))
+    assert np.isnan(first[2]).all() and np.isfinite(second).all()

@@ -219,7 +219,8 @@ def on_draw(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
         replay = running_replay()
         return original(iterator, *args, **kwargs) if replay is None else replay.draw()
     facts = current_facts()
-    if facts.drawing or not protected or len(_internals.enclosing_functions()) != 1:
+    wanted = protected or by_hand.enabled()
+    if facts.drawing or not wanted or len(_internals.enclosing_functions()) != 1:
         return original(iterator, *args, **kwargs)
     with shadowed(facts, "drawing", True):  # a distributed iterator draws from others
         batch = original(iterator, *args, **kwargs)

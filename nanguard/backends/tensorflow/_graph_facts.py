@@ -35,7 +35,7 @@ class GraphFacts:
     # These are the graph's own, and not its callers'.
     draws: list[BatchVariables] = field(default_factory=list)
     goals: dict[ProtectedVariables, Any] = field(default_factory=dict)  # what has to be finite
-    # The weights that raw operations write, and all that is no weight and no optimizer's.
+    # The weights that it updates with no gate, and all that is no weight and no optimizer's.
     unguarded: tuple[list[Any], list[Any]] | None = None
     drawing: bool = False
     calling: FunctionCall | None = None

@@ -12,7 +12,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
 from nanguard.backends.tensorflow._graph_facts import GraphFacts, note
-from nanguard.backends.tensorflow._optimizers import by_hand
+from nanguard.backends.tensorflow._optimizers import by_hand, dispatch, plain_tensors
 from nanguard.backends.tensorflow._optimizers.own_writes import (
     before_writes,
     forget_dropped_batch,
@@ -75,19 +75,19 @@ def _note_backward(target: Any, sources: Any, given: Any) -> Any:
     """Returns the gradients that the script is to get."""
     losses = [each for each in tf.nest.flatten(target) if isinstance(each, tf.Tensor)]
     sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(given)
+    may_train = by_hand.enabled() and not by_hand.serves_a_solver()
     if not tf.executing_eagerly():
-        note(
-            GraphFacts(
-                differentiates=True, differentiated=set(map(key, filter(is_variable, sources)))
-            )
-        )
+        variables = filter(is_variable, sources if may_train else ())
+        note(GraphFacts(differentiates=True, differentiated=set(map(key, variables))))
     if len(sources) != len(gradients):  # composite sources, which no optimizer takes
         return given
     found = current_pass()
     backward = found.note_backward(losses, sources, gradients)
-    if backward is None or not by_hand.enabled():
+    if backward is None or not may_train:
         return given
     backward.expose(sources, _calling_line())
+    if not backward.sources and tf.executing_eagerly() and running_replay() is None:
+        plain_tensors.look(dispatch.automatic_supervisor(), backward.site, sources)
     new = by_hand.after_backward(found, backward)
     if not new:
         return given

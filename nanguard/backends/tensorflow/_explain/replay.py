@@ -25,6 +25,7 @@ from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
 from nanguard.guard.step import StepCall, thread
 from nanguard.guard.supervisor import Supervisor
+from nanguard.patching.patches import shadowed
 from nanguard.remedies.trial import Trial
 from nanguard.reporting.reporter import Batch
 
@@ -194,8 +195,9 @@ class Replay(StepCall):
             yield
 
     def _put_back(self) -> None:
-        for variable, value in self._saved.values():
-            variable.assign(value)
+        with shadowed(local.eager_pass, "updating", True):  # These are not the script's writes.
+            for variable, value in self._saved.values():
+                variable.assign(value)
 
     def run_replica(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """Runs only the replica at fault, and in this thread, where the recorder listens."""

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -36,12 +38,13 @@ _ON_REPLICAS = (
     "some weights are updated without a Keras or compat.v1 optimizer. Under a distribution "
     "strategy, such updates are not guarded"
 )
-_OUT_OF_REACH = (
-    "some weights are updated by hand, from gradients that their tf.function does not return. "
-    "Such updates are not guarded; a Keras optimizer's would be"
-)
 _TOO_EARLY = "had the values that it made non-finite put back"
 
+_SOLVERS = (
+    "scipy.optimize",
+    "tensorflow_probability.python.optimizer",
+    "tensorflow_probability.python.mcmc",
+)
 _MOST_LOOKS = 64  # for a raw update, after the gradients of one line
 _WATCHED = 4  # weights; to keep a value makes the next write a copy
 _MOST_UNVERIFIED = 8
@@ -54,11 +57,12 @@ _targets: weakref.WeakValueDictionary[frozenset[int], ProtectedVariables] = (
 
 @dataclasses.dataclass(eq=False)
 class _Applying:
-    """An eager update whose gradients were good. It is verified once it has written each weight."""
+    """An eager update by hand. It is verified once it has written each weight."""
 
     target: ProtectedVariables
     gate: ResultGate
     unwritten: set[int]
+    counted: bool  # as a good step, by its gradients
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +81,14 @@ def is_automatic() -> bool:
 
 def enabled() -> bool:
     return is_automatic() and tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def serves_a_solver() -> bool:
+    """A line search or a sampler tries bad points on purpose, and has to see them as they are."""
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(str(each).startswith(_SOLVERS) for each in modules)
 
 
 def after_backward(found: Pass, backward: Backward) -> Gradients:
@@ -113,6 +125,16 @@ def _suspect(found: Pass, backward: Backward, weights: dict[int, Any]) -> None:
             del found.unverified[:-_MOST_UNVERIFIED]
 
 
+def _begin_verifying(found: Pass, target: ProtectedVariables, counted: bool) -> None:
+    with tracing.log_paused():
+        gate = gate_for(target)
+    if gate is not None:
+        for variable, value in found.written_early.values():
+            gate.keep(variable, value)
+        others = [it for it in found.unverified if getattr(it, "target", None) is not target]
+        found.unverified = [*others, _Applying(target, gate, set(target.places), counted)]
+
+
 def note_write(found: Pass, variable: Any) -> None:
     """Call before an eager write of the script's."""
     for each in found.unverified:
@@ -147,11 +169,11 @@ def _verify(found: Pass, update: Any) -> None:
     if update.unwritten:  # Its end was not seen, so the later writes may be an evaluation's.
         gate.release()
     with tracing.log_paused():
-        ruined = gate.undo_if_ruined()
-    if ruined:
-        found.mending |= target.tracker.policy.action != "warn"
-        if pending := target.revise(ruined):
-            target.supervisor.report(pending, tracing.logged_step(target.supervisor, []))
+        ruined = gate.undo_if_ruined() if update.counted else ()
+        pending = target.revise(ruined) if ruined else None if update.counted else gate.settle()
+    if pending is not None:
+        found.mending |= pending.kind != "spike" and pending.action != "warn"
+        target.supervisor.report(pending, tracing.logged_step(target.supervisor, []))
 
 
 def _look_for_raw_update(found: Pass, suspect: Any) -> None:
@@ -189,10 +211,13 @@ def before_write(found: Pass, variable: Any) -> None:
         found.judged.update(weights)
         if (target := _targets.get(frozenset(weights))) is not None:
             replay.note_update(target, _update(exposed, lambda _: None))
-    elif tf.distribute.has_strategy() or not exposed:
+    elif tf.distribute.has_strategy():
         found.judged.update(weights)
-        text = _ON_REPLICAS if exposed else _OUT_OF_REACH
-        dispatch.automatic_supervisor().say_once(text, text)
+        dispatch.automatic_supervisor().say_once(_ON_REPLICAS, _ON_REPLICAS)
+    elif not exposed:  # Their function has kept the gradients, so only the result can be judged.
+        found.judged.update(weights)
+        if tf.executing_eagerly():
+            _begin_verifying(found, target_for(weights), counted=False)
     elif tf.executing_eagerly():
         target = target_for(weights)
         in_use = [each for each in related if each is backward or each.sample() is not None]
@@ -259,13 +284,8 @@ def _judge(
     _submit(found, backward, target, gradients, allowed.update)
     target.outcome = None
     found.mending |= target.tracker.bad_steps > bad_steps and target.tracker.policy.action != "warn"
-    with tracing.log_paused():
-        gate = gate_for(target) if verified and target.tracker.bad_steps == bad_steps else None
-    if gate is not None:
-        for variable, value in found.written_early.values():
-            gate.keep(variable, value)
-        others = [it for it in found.unverified if getattr(it, "target", None) is not target]
-        found.unverified = [*others, _Applying(target, gate, set(target.places))]
+    if verified and target.tracker.bad_steps == bad_steps:
+        _begin_verifying(found, target, counted=True)
     return allowed or {k: reductions.map_values(tf.zeros_like, g) for k, g in gradients.items()}
 
 

@@ -41,7 +41,7 @@ def verified(graph: tf.Graph, facts: GraphFacts, run: Run) -> Run:
 
 def _unclaimed(variables: list[Any]) -> dict[int, Any]:
     by_key = {key(each): each for each in variables}
-    return {k: by_key[k] for k in dispatch.unclaimed(by_key)}
+    return {k: by_key[k] for k in dispatch.unclaimed(by_key, expected=False)}
 
 
 def _find_unguarded(graph: tf.Graph, facts: GraphFacts) -> tuple[list[Any], list[Any]]:
@@ -55,7 +55,9 @@ def _find_unguarded(graph: tf.Graph, facts: GraphFacts) -> tuple[list[Any], list
         if is_inexact(each) and id(each.handle) not in guarded and "nanguard" not in each.name
     ]
     differentiated = [each for each in written if key(each) in facts.differentiated]
-    raw = [each for each in differentiated if id(each) not in facts.written]
+    raw = [
+        each for each in differentiated if not any(key(each) in it.places for it in facts.targets)
+    ]
     return raw, [each for each in written if key(each) not in facts.differentiated]
 
 
@@ -78,6 +80,7 @@ def _run_raw(target: ProtectedVariables, state: list[Any], run: Run) -> Any:
         # The function may have taken a branch without the update.
         if not has_changed(*zip(*start[: len(target.weights)], strict=True)):
             return result
+        current_pass().judged.update(target.places)
         if call is not None:
             call.join(target)
         pending = gate.settle()

@@ -109,11 +109,11 @@ def protections() -> list[tuple[Any, Protection]]:
     return [(each, found) for each in optimizers if (found := protected.get(each)) is not None]
 
 
-def unclaimed(keys: Collection[int]) -> list[int]:
-    """Those of the variables that no optimizer has updated, or is about to for its model."""
+def unclaimed(keys: Collection[int], expected: bool = True) -> list[int]:
+    """Those of the variables that no optimizer has updated, or is `expected` to for its model."""
     claimed = {k for each in all_targets() if not each.by_hand for k in each.places.keys() & keys}
     for _, each in protections():
-        if not each.targets:
+        if expected and not each.targets:
             claimed.update(map(key, getattr(each.model(), "trainable_variables", ())))
     return [each for each in keys if each not in claimed]
 

@@ -19,6 +19,8 @@ _averages: weakref.WeakSet[tf.train.ExponentialMovingAverage] = weakref.WeakSet(
 def put_back_bad_elements(variable: Any, before: tf.Tensor, bound: float | None = None) -> None:
     """Those that have newly become NaN or Inf, or have passed `bound`. It waits for no device."""
     now = variable.read_value()
+    if not (now.shape.is_fully_defined() and now.shape == before.shape):
+        return  # It has just been initialised, or has no fixed shape.
     largest = float(now.dtype.real_dtype.max)
     bound = largest if bound is None else min(bound, largest)
     variable.assign(tf.where((abs(now) <= bound) | ~(abs(before) <= bound), now, before))

@@ -48,14 +48,15 @@ def describe(variable: tf.Variable, named_as: Any) -> Written | None:
 
 
 def is_statistic(variable: tf.Variable) -> bool:
-    """Call from inside a write. Whether it is one of a normalisation layer's forward pass."""
+    """Call from inside a write. Whether a normalisation or a stateful RNN keeps it."""
     if id(variable) not in _statistics:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         calls = [each for each in frames if each.f_code.co_name in ("call", "__call__")]
         if not calls:  # Loading a checkpoint, say, tells nothing.
             return False
         layers = [type(each.f_locals.get("self")) for each in calls]
-        _statistics[id(variable)] = any("Norm" in b.__name__ for k in layers for b in k.__mro__)
+        names = [base.__name__ for each in layers for base in each.__mro__]
+        _statistics[id(variable)] = any("Norm" in name or name == "RNN" for name in names)
         weakref.finalize(variable, _statistics.pop, id(variable), None)
     return _statistics[id(variable)]
 

@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     weights: Sequence[Any]
     state: Sequence[Any]
     losses: Sequence[tf.Tensor]
-    goals: Sequence[tuple[Role, tf.Tensor]] | None  # None if a replay would draw another batch
+    goals: Sequence[tuple[Role, tf.Tensor]]  # none if a replay would draw another batch
     drawn: Sequence[tf.Tensor]  # batches and random numbers that the graph draws for itself
 
 
@@ -65,16 +65,18 @@ def run(
     pending = gate.settle(rules.mean_loss(list(map(loss_value, losses))))
     if pending is not None:
         given = {**dict(zip(plan.drawn, drawn, strict=True)), **(feed or {})}
-        replay = plan.goals and functools.partial(_replay, session, given, plan.goals, target, gate)
+        replay = functools.partial(_replay, session, given, plan.goals, target, gate)
         random = {each.name for each in plan.drawn if ancestry.is_random(each.op)}
         batch = batch_of({k: v for k, v in given.items() if getattr(k, "name", k) not in random})
-        target.supervisor.report(pending, SessionReplay(batch, replay or None, result))
+        target.supervisor.report(pending, SessionReplay(batch, replay, result))
     return result
 
 
-def _replay(session: Any, feed: Any, goals: Any, target: Any, gate: ResultGate) -> Trace:
+def _replay(session: Any, feed: Any, goals: Any, target: Any, gate: ResultGate) -> Trace | None:
     from nanguard.backends.tensorflow._explain.session import trace_session
 
+    if not goals:
+        return None
     variables, before = zip(*gate.start(), strict=True)
     now = target.store.read(variables)
     target.store.write(variables, before)
@@ -90,23 +92,29 @@ def _make_plan(graph: tf.Graph, fetched: Collection[str], fed: frozenset[str]) -
     claimed = {each.op for update in updates for each in update.target.weights}
     trainable = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
     free = {it.op: it for it in trainable if is_inexact(it) and it.op not in claimed}
-    writers = [op for op in running if not free.keys().isdisjoint(ancestry.may_write(op))]
+    initializers = {each.initializer for each in free.values()}
+    writers = [
+        op for op in running - initializers if not free.keys().isdisjoint(ancestry.may_write(op))
+    ]
     if not writers:
         return None
     behind = ancestry.ancestors(writers)
+    every_pass = [each for found in passes_of(graph).values() for each in found.backwards]
     backwards = [
         each
-        for found in passes_of(graph).values()
-        for each in found.backwards
+        for each in every_pass
         if not behind.isdisjoint(map(ancestry.op_of, each.gradients.values()))
     ]
-    writers = list(filter(_builds_on_the_old_value, writers))
+    if not (backwards or ancestry.sources(behind)):
+        return None  # It initialises, restores or clips the weights.
+    # Gradients may come by way of NumPy. A rule such as Hebb's has none, but beside an optimizer
+    # that is more likely a moving average.
+    differentiated = {k for each in backwards or every_pass for k in each.keys}
+    if not (differentiated or updates):
+        writers = list(filter(_builds_on_the_old_value, writers))
     written = {each for op in writers for each in ancestry.may_write(op)}
-    if backwards or updates:
-        written = {op for op in written if any(id(op) in each.keys for each in backwards)}
-    # Without gradients, a rule such as Hebb's is told from a clip of the weights by its data.
-    elif not ancestry.sources(behind):
-        return None
+    if differentiated or updates:
+        written = {op for op in written if id(op) in differentiated}
     weights = [each for op, each in free.items() if op in written]
     if not weights:
         return None
@@ -118,7 +126,7 @@ def _make_plan(graph: tf.Graph, fetched: Collection[str], fed: frozenset[str]) -
     repeatable = all(op in reachable for op in filter(ancestry.draws_data, stateful))
     drawn = [each for op in reachable for each in op.outputs if each.name not in fed]
     state = written_buffers(graph, running, updates)
-    return _Plan(weights, state, losses, goals if repeatable else None, drawn)
+    return _Plan(weights, state, losses, goals if repeatable else (), drawn)
 
 
 def _builds_on_the_old_value(writer: tf.Operation) -> bool:
