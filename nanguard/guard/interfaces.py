@@ -31,7 +31,8 @@ class Savable(Protocol):
         """Writes the weights in the framework's own format, to `stem` and a suffix.
 
         They are the present ones if those are finite, else those of `snapshot`. It returns None
-        where there are no good ones. Only this rank calls it, so it enters no collective.
+        where there are no good ones. It enters no collective: only rank 0 calls it, or each rank in
+        its own time if the object has a true `is_shard`.
         """
 
 

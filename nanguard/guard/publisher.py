@@ -78,7 +78,8 @@ class Publisher:
                 if pending.action == "raise" and tracker is not None:
                     tracker.lift_halt(pending)
                 if pending.action == "raise" and tracker is not None:  # and no rollback
-                    notes["weights"] = self._save_weights(pending.run, tracker.weight_saver())
+                    save = tracker.weight_saver(ranks.rank())
+                    notes["weights"] = self._save_weights(pending.run, save)
                 is_clean = source.review is not None and source.review.batch_is_clean
                 batch = source.batch() if local and not is_clean else None
                 incident = self._incident(pending, explanation.diagnosis, batch)
@@ -147,7 +148,7 @@ class Publisher:
     def _save_weights(self, run_id: str, save: WeightSaver | None) -> str | None:
         """Only once, since a sweep may catch a stop in every trial and must not fill the disk."""
         folders = self._reporter.folders
-        if save is None or not folders or self._has_saved_weights or self._ranks.rank():
+        if save is None or not folders or self._has_saved_weights:
             return None
         with self._warn_on_error("saving the last good weights"):
             (folder := folders[0] / "weights").mkdir(parents=True, exist_ok=True)

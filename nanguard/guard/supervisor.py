@@ -291,7 +291,7 @@ class Supervisor:
         if too_many and "max_bad_fraction" in self._unset_limits and not self.rank():
             share = f"{pending.recent_bad} of the last {decision.WINDOW} steps"
             self.say_once("share", f"{share} were bad; the run goes on without them")
-        if own.stalled and self._reporter.folders and (save := tracker.weight_saver()):
+        if own.stalled and self._reporter.folders and (save := tracker.weight_saver(self.rank())):
             progress.on_stall(functools.partial(self._publisher.save_at_end, pending.run, save))
 
     # What the guard and the trainers' callbacks show.

@@ -313,10 +313,10 @@ class Tracker:
             if contents is not None:
                 self._snapshots.keep(step, contents)
 
-    def weight_saver(self) -> WeightSaver | None:
+    def weight_saver(self, rank: int) -> WeightSaver | None:
         """A function that writes the last good weights, and keeps them alive until then."""
         target = None if self._target is None else self._target()
-        if not isinstance(target, Savable):
+        if not isinstance(target, Savable) or (rank and not getattr(target, "is_shard", False)):
             return None
         return lambda stem: target.save(stem, self._snapshots.trusted_contents())
 

@@ -121,7 +121,7 @@ def test_a_stack_of_loss_terms_is_no_batch(installed):
     x, source = torch.rand(8, 4), torch.ones(8, 2)
     source[5] = -1
     u = model(x)
-    errors = [u - source.sqrt(), u[:2]]
+    errors = [u - source.sqrt(), u[:2, :]]
     update(optimizer, torch.stack([each.square().mean() for each in errors]).sum())
     found = installed[0].diagnosis
     assert (found.rows, found.batch_size) == ([5], 8)

@@ -132,3 +132,9 @@ def test_torchrun_with_nanguard_run(tmp_path):
             (s, 1) for s in (2, *range(6, 11))
         ]
     assert log[1]["diagnosis"]["cause"] == "bad-input"
+
+
+def test_a_stop_saves_each_shard_and_all_go_back_if_one_is_dead(ranks):
+    for seen in ranks:
+        for expected, loaded in seen["saved"]:
+            assert loaded == expected

@@ -1,5 +1,6 @@
 """Run on two ranks by torchrun. Each rank writes what it saw in each scenario as JSON."""
 
+import contextlib
 import datetime
 import json
 import logging
@@ -29,13 +30,13 @@ class Model(nn.Sequential):
 
 
 class Run:
-    def __init__(self, engine, policy=None, *, guarded=True, clip=False, scaler=None):
+    def __init__(self, engine, policy=None, *, guarded=True, clip=False, scaler=None, out=None):
         self.model = self.forward = Model()
         if engine == "fsdp":
             fully_shard(self.model[0])
             fully_shard(self.model)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3)
-        self.guard, self.clip = Guard(policy), clip
+        self.guard, self.clip = Guard(policy, out=out), clip
         self.scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
         if guarded:
             self.guard.protect(self.optimizer, self.model)
@@ -110,6 +111,25 @@ def dead_shard(engine):
     return None
 
 
+def saved_shards(dead):
+    """The weights before a stop, and those of a new model that has loaded what the stop saved."""
+    out = Path(sys.argv[1], f"saved-{dead}")
+    policy = Policy(rollbacks=1, snapshot_every=1000) if dead else Policy("raise")
+    run = Run("fsdp", policy, out=out)
+    run.model[3].bias.data.add_(1.0)  # so that a new model differs
+    expected = (run if dead else run.good(2)).report()["weights"]
+    with contextlib.suppress(nanguard.NonFiniteError):
+        for _ in range(4):
+            run.good(dead)
+            if dead and RANK == 1:
+                run.model[0].weight.data.to_local().fill_(NAN)
+            run.bad(1, NAN)
+    (path,) = out.glob(f"weights/*-rank{RANK}.pt")
+    fresh = Run("fsdp", guarded=False)
+    fresh.model.load_state_dict(torch.load(path, weights_only=True))
+    return expected, fresh.report()["weights"]
+
+
 def accumulation(engine, **fault):
     """The fault is in the middle one of rank 1's three parts."""
     run = Run(engine).good()
@@ -168,6 +188,7 @@ def scenarios(engine):
 logging.disable(logging.CRITICAL)
 results = {engine: scenarios(engine) for engine in ("ddp", "fsdp")}
 results |= {"uneven": uneven_inputs(), "lone": lone_optimizer()}
+results["saved"] = [saved_shards(dead) for dead in (False, True)]
 Path(sys.argv[1], f"rank{RANK}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()

@@ -277,6 +277,8 @@ class TorchGate(Gate):
     def _after_incident(self, pending: PendingIncident, decision: Decision) -> None:
         protected, ranks, verdict = self.protected, self.protected.ranks, decision.verdict
         if ranks is not None:
+            faults = pending.measurements.faults
+            protected.dead_on_some_rank = any(each.role is Role.WEIGHT for each in faults)
             if verdict.kind:
                 origin, seen, alone = consensus.find_origin(ranks, self._step.passes, self._signs)
                 pending.origin_is_sure = seen and alone

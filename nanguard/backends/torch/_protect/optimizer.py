@@ -19,7 +19,7 @@ from nanguard.backends.torch._protect.backward import BackwardObserver
 from nanguard.backends.torch._protect.buffers import Buffers, keep_others, restore_others
 from nanguard.backends.torch._protect.measure import StepMeter
 from nanguard.backends.torch._protect.parameters import Parameters
-from nanguard.backends.torch._protect.ranks import Ranks
+from nanguard.backends.torch._protect.ranks import Ranks, rank
 from nanguard.backends.torch._protect.saving import save_weights
 from nanguard.backends.torch._protect.side_state import averages
 from nanguard.backends.torch._protect.side_state.review import Surroundings
@@ -67,6 +67,8 @@ class ProtectedOptimizer:
 
     `peers` are all that the supervisor protects. This one adds itself.
     """
+
+    dead_on_some_rank = False  # at the last incident
 
     def __init__(
         self,
@@ -179,21 +181,29 @@ class ProtectedOptimizer:
             with self.supervisor.warn_on_error("restoring the model's averages"):
                 self._restore_averages(saved.averages)
 
+    @property
+    def is_shard(self) -> bool:
+        return self.backward.ranks is not None and self.backward.ranks.sharded
+
     def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
-        """Shards are left to the trainer: gathering them takes all ranks."""
-        optimizer, ranks = self.optimizer(), self.backward.ranks
-        if ranks is not None and ranks.sharded:
-            return None
+        optimizer, shard = self.optimizer(), rank() if self.is_shard else None
+        if self.is_shard and not any(hasattr(it, "to_local") for it in self.parameters.tensors):
+            return None  # The `state_dict` of FSDP1 and of DeepSpeed takes all ranks.
+        if self.is_shard:  # Each rank has a name of its own for the run.
+            stem = stem.with_name(f"step{self.tracker.step}")
         with explain.paused():
-            if optimizer is None or not self.meter.dead_weights(optimizer):
-                return save_weights(stem, self.parameters)
+            dead = self.is_shard and self.dead_on_some_rank
+            if not (dead or (optimizer is not None and self.meter.dead_weights(optimizer))):
+                return save_weights(stem, self.parameters, shard=shard)
+            if dead and not snapshot:
+                return None
             earlier = self._snapshots[snapshot].weights_and_state.weights if snapshot else ()
-            return save_weights(stem, self.parameters, earlier)
+            return save_weights(stem, self.parameters, earlier, shard)
 
     def _restore_averages(self, saved: averages.Saved) -> None:
         if self._averages is not None:
             self._averages.restore(saved)
-        if self.backward.ranks is not None and self.backward.ranks.sharded:
+        if self.is_shard:
             return
         for kind in averages.spoiled_copies(self.parameters):
             self.supervisor.say_once(
