@@ -9,6 +9,7 @@ import pytest
 
 import nanguard
 from nanguard.backends.dynet import Guard
+from nanguard.guard.supervisor import show_uncaught
 
 
 class Loop:
@@ -119,3 +120,26 @@ def test_the_nan_rows_of_a_table_are_named(installed, route, rows, named):
 def test_only_the_infinite_row_that_was_looked_up_is_named(installed):
     train_on_words({7: [0.1, np.inf], 43: [0.2, np.inf]}, [[1, 2], [3, 43], [4]], decay=0.01)
     assert [each.diagnosis.detail[:24] for each in installed] == ["row 43 of words held Inf"]
+
+
+@pytest.mark.parametrize("related", [True, False])
+def test_an_error_that_a_nan_causes_is_explained(installed, related):
+    loop = Loop()
+    loop.step(1.0)
+    loss = loop.loss(-1.0)
+    loss.value()
+    with pytest.raises(AssertionError) as caught:
+        assert related
+        assert np.isfinite(loss.value())
+    show_uncaught(caught.value)
+    assert [(each.action, each.diagnosis.op) for each in installed] == [("warn", "log")] * related
+
+
+def test_a_bad_update_by_hand_is_named(installed, caplog):
+    weight = dy.ParameterCollection().add_parameters((1, 1), init=1.0)
+    for x in (1.0, -1.0, 1.0, 1.0):
+        dy.renew_cg()
+        dy.log(weight * dy.scalarInput(x)).backward()
+        weight.set_value(weight.as_array() - 0.1 * weight.grad_as_array())
+    assert [each.diagnosis.op for each in installed] == ["log"]
+    assert "an update by hand is not guarded" in caplog.text

@@ -6,6 +6,7 @@ import pytest
 from nanguard import NonFiniteError, Policy
 from nanguard.backends.numpy import Guard
 from nanguard.core.trend import Point, Trend
+from nanguard.guard.supervisor import show_uncaught
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -118,3 +119,23 @@ def test_carried_state_and_a_sum_of_losses_are_named(caplog):
     assert first.rows == [2] and len(later) == 2
     assert all("the state `state`" in each.detail and not each.rows for each in later)
     assert "the script's `total`" in caplog.text
+
+
+@pytest.mark.parametrize("failure", ["choice", "check", "unrelated"])
+def test_an_error_that_a_nan_causes_in_a_step_is_explained(installed, failure):
+    guard, weights = Guard(), np.ones(2)
+
+    def step(x):
+        scores = np.sqrt(x * weights)
+        chances = scores / scores.sum()
+        if failure == "unrelated":
+            raise ValueError("the disk is full")
+        if failure == "check" and not np.isfinite(chances).all():
+            raise ValueError("bad policy")
+        weights[np.random.default_rng(0).choice(2, p=chances)] += 1
+
+    with pytest.raises(ValueError) as caught:
+        guard.protect(step, weights)(np.array([1.0, -1.0]))
+    show_uncaught(caught.value)
+    found = [(each.action, each.diagnosis.op) for each in guard.incidents]
+    assert found == ([] if failure == "unrelated" else [("warn", "sqrt")])

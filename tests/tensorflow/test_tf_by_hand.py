@@ -13,14 +13,6 @@ v1 = tf.compat.v1
 modes = pytest.mark.parametrize("mode", ["eager", "function"])
 
 
-@pytest.fixture
-def seen():
-    incidents = []
-    nanguard.install(on_incident=incidents.append)
-    yield incidents
-    nanguard.uninstall()
-
-
 def rows(index, bad=False):
     x = np.random.default_rng(index).uniform(1, 2, (4, 3)).astype("float32")
     x[2, 1] = -1 if bad else 1
@@ -64,22 +56,22 @@ def train_in_session(write, resource, batches, drawn=False):
 
 @pytest.mark.parametrize("resource", [True, False])
 @pytest.mark.parametrize("write", WRITES)
-def test_an_update_by_hand_in_a_session_is_skipped_whole(seen, write, resource):
+def test_an_update_by_hand_in_a_session_is_skipped_whole(installed, write, resource):
     batches = [rows(index, index in (0, 2)) for index in range(4)]
     guarded = train_in_session(write, resource, batches, drawn=resource)
-    assert summary(seen) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
-    assert (seen[0].diagnosis.op, seen[0].diagnosis.rows) == ("log", [2])
+    assert summary(installed) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
+    assert (installed[0].diagnosis.op, installed[0].diagnosis.rows) == ("log", [2])
     nanguard.uninstall()
     assert np.array_equal(guarded, train_in_session(write, resource, batches[1::2]))
 
 
-def test_loading_and_clipping_weights_in_a_session_are_no_updates(seen):
+def test_loading_and_clipping_weights_in_a_session_are_no_updates(installed):
     with tf.Graph().as_default(), v1.Session() as session:
         weight, value = v1.Variable([1.0]), v1.placeholder(tf.float32, (1,))
         session.run(weight.initializer)
         session.run(weight.assign(value), {value: [-np.inf]})
         session.run(weight.assign(weight * 2))
-        assert session.run(weight) == -np.inf and seen == []
+        assert session.run(weight) == -np.inf and installed == []
 
 
 def stepper(mode, write):
@@ -95,23 +87,23 @@ def stepper(mode, write):
 
 
 @modes
-def test_raw_operations_do_not_ruin_the_weights(seen, mode):
+def test_raw_operations_do_not_ruin_the_weights(installed, mode):
     step, weight, velocity = stepper(mode, raw_momentum)
     for index in range(4):
         step(tf.constant(rows(index, index == 2)))
-    assert summary(seen) == [(2, "nonfinite", "skip")]
-    assert (seen[0].diagnosis.op, seen[0].diagnosis.rows) == ("log", [2])
+    assert summary(installed) == [(2, "nonfinite", "skip")]
+    assert (installed[0].diagnosis.op, installed[0].diagnosis.rows) == ("log", [2])
     assert np.isfinite([weight, velocity]).all()
 
 
-def test_a_first_raw_update_that_is_bad_is_put_back(seen):
+def test_a_first_raw_update_that_is_bad_is_put_back(installed):
     def descend(weight, _, gradient):
         tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=0.1, delta=gradient)
 
     step, weight, _ = stepper("eager", descend)
     for index in range(2):
         step(tf.constant(rows(index, index == 0)))
-    assert summary(seen) == [(0, "nonfinite", "skip")] and seen[0].diagnosis.op == "log"
+    assert summary(installed) == [(0, "nonfinite", "skip")] and installed[0].diagnosis.op == "log"
     assert np.isfinite(weight).all()
 
 
@@ -121,18 +113,18 @@ def scaled_momentum(weight, velocity, gradient, scale):
 
 
 @modes
-def test_nan_from_good_gradients_is_undone(seen, mode):
+def test_nan_from_good_gradients_is_undone(installed, mode):
     step, weight, velocity = stepper(mode, scaled_momentum)
     for index, scale in enumerate([0.0, 1.0, 0.0, 1.0]):
         before = np.array([weight, velocity])
         step(tf.constant(rows(index)), tf.constant(scale))
         assert np.array_equal(before, [weight, velocity]) == (not scale)
-    assert summary(seen) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
-    assert seen[0].diagnosis.cause == "optimizer"
+    assert summary(installed) == [(0, "nonfinite", "skip"), (2, "nonfinite", "skip")]
+    assert installed[0].diagnosis.cause == "optimizer"
 
 
 @modes
-def test_updates_that_are_all_undone_are_no_progress(seen, mode):
+def test_updates_that_are_all_undone_are_no_progress(installed, mode):
     step, weight, _ = stepper(mode, scaled_momentum)
     for index in range(6):
         step(tf.constant(rows(index)), tf.constant(0.0))
@@ -141,14 +133,14 @@ def test_updates_that_are_all_undone_are_no_progress(seen, mode):
 
 
 @modes
-def test_an_update_that_cannot_take_zero_gradients_is_undone(seen, mode):
+def test_an_update_that_cannot_take_zero_gradients_is_undone(installed, mode):
     step, weight, _ = stepper(mode, lambda w, _, g: w.assign_sub(0.1 * g / tf.norm(g)))
     for index in range(3):
         step(tf.constant(rows(index, index == 1)))
-    assert summary(seen) == [(1, "nonfinite", "skip")] and np.isfinite(weight).all()
+    assert summary(installed) == [(1, "nonfinite", "skip")] and np.isfinite(weight).all()
 
 
-def test_gradients_that_reach_a_session_by_way_of_numpy_are_verified(seen):
+def test_gradients_that_reach_a_session_by_way_of_numpy_are_verified(installed):
     with tf.Graph().as_default(), v1.Session() as session:
         weight, x = v1.Variable(tf.ones((3, 1))), v1.placeholder(tf.float32, (4, 3))
         new = weight - 0.1 * tf.gradients(loss_of(x, weight), weight)[0]
@@ -156,12 +148,12 @@ def test_gradients_that_reach_a_session_by_way_of_numpy_are_verified(seen):
         session.run(weight.initializer)
         for index in range(3):
             session.run(load, {given: session.run(new, {x: rows(index, index == 1)})})
-        assert summary(seen) == [(1, "nonfinite", "skip")]
+        assert summary(installed) == [(1, "nonfinite", "skip")]
         assert np.isfinite(session.run(weight)).all()
 
 
 @modes
-def test_gradients_that_a_function_only_adds_up_are_verified(seen, mode):
+def test_gradients_that_a_function_only_adds_up_are_verified(installed, mode):
     step, weight, total = stepper("function", lambda _, total, g: total.assign_add(g))
 
     @COMPILERS[mode]
@@ -172,10 +164,10 @@ def test_gradients_that_a_function_only_adds_up_are_verified(seen, mode):
     for index in range(3):
         step(tf.constant(rows(index, index == 1)))
         update()
-    assert summary(seen) == [(1, "nonfinite", "skip")] and np.isfinite([weight, total]).all()
+    assert summary(installed) == [(1, "nonfinite", "skip")] and np.isfinite([weight, total]).all()
 
 
-def test_a_fit_that_leaves_its_optimizer_unused_is_guarded(seen):
+def test_a_fit_that_leaves_its_optimizer_unused_is_guarded(installed):
     class ByHand(keras.Sequential):
         def train_step(self, x):
             with tf.GradientTape() as tape:
@@ -189,11 +181,11 @@ def test_a_fit_that_leaves_its_optimizer_unused_is_guarded(seen):
     model = ByHand([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile()
     model.fit(np.concatenate([rows(0), rows(1, bad=True)]), batch_size=4, verbose=0)
-    assert [each.diagnosis.samples for each in seen] == [[6]]
+    assert [each.diagnosis.samples for each in installed] == [[6]]
     assert all(np.isfinite(each).all() for each in model.get_weights())
 
 
-def test_a_model_that_is_built_in_a_function_after_a_bad_step_is_left_alone(seen):
+def test_a_model_that_is_built_in_a_function_after_a_bad_step_is_left_alone(installed):
     stepper("eager", lambda w, _, g: w.assign_sub(g))[0](tf.constant(rows(0, bad=True)))
     made = []
 
@@ -205,7 +197,7 @@ def test_a_model_that_is_built_in_a_function_after_a_bad_step_is_left_alone(seen
     assert np.all(build() == 2)
 
 
-def test_a_line_search_sees_bad_points_as_they_are(seen):
+def test_a_line_search_sees_bad_points_as_they_are(installed):
     minimize = pytest.importorskip("scipy.optimize").minimize
     weight = tf.Variable(np.ones(2))
 
@@ -216,13 +208,13 @@ def test_a_line_search_sees_bad_points_as_they_are(seen):
         return loss.numpy(), tape.gradient(loss, weight).numpy()
 
     guarded = minimize(objective, [0.5, 0.4], jac=True, method="L-BFGS-B").x
-    assert seen == []
+    assert installed == []
     nanguard.uninstall()
     assert np.array_equal(guarded, minimize(objective, [0.5, 0.4], jac=True, method="L-BFGS-B").x)
 
 
 @pytest.mark.parametrize("trains", [True, False])
-def test_weights_in_plain_tensors_are_named_when_they_die(seen, trains, caplog):
+def test_weights_in_plain_tensors_are_named_when_they_die(installed, trains, caplog):
     weight = tf.ones((3, 1))
     for index in range(4):
         with tf.GradientTape() as tape:

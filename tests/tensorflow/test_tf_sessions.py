@@ -193,3 +193,21 @@ def test_a_v1_optimizer_is_also_guarded_without_a_session(mode):
         step(tf.constant(x, tf.float32))
     assert (weight.numpy(), count.numpy()) == (pytest.approx(0.75, rel=1e-4), 1)
     assert names(guard.incidents[0]) == ["loss", "Variable"]
+
+
+def test_a_histogram_does_not_end_a_run_that_draws_from_a_queue(installed):
+    data = np.ones((8, 2), "float32")
+    data[3, 0] = np.nan
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        queue = tf.queue.RandomShuffleQueue(8, 0, tf.float32, [(2,)], seed=0)
+        weight = tf.compat.v1.Variable([1.0, 1.0])
+        scores = queue.dequeue_many(2) * weight
+        histogram = tf.compat.v1.summary.histogram("scores", scores)
+        train = tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(scores))
+        session.run([weight.initializer, queue.enqueue_many(data)])
+        for _ in range(4):
+            session.run([train, histogram])
+        assert [each.action for each in installed] == ["skip"]
+        assert np.isfinite(session.run(weight)).all()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="histogram"):
+            session.run(histogram, {scores: data[2:4]})

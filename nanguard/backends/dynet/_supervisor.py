@@ -23,6 +23,12 @@ from nanguard.core.measurements import Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.losses import find_loss, loss_value
+from nanguard.guard.replay.failures import (
+    evidence_in,
+    host_floats,
+    is_about_numbers,
+    notice_failure,
+)
 from nanguard.guard.side_state.variables import VariableReader
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
@@ -65,6 +71,18 @@ class DyNetSupervisor(Supervisor):
                 each.trainer.nanguard_supervisor = each.trainer.nanguard_update = None
         supervisors.discard(self)
         lines.cancel()
+
+    def on_uncaught(self, error: BaseException) -> None:
+        """The graph is still there, unless an update has reported on it."""
+        has_values = self.policy.replay and graph.readable() and graph.evaluated_count()
+        if not has_values or DyNetSupervisor.updated_graph == _dynet.cg_version():
+            return
+        if self._protected or len(supervisors) == 1:
+            evidence = evidence_in(error, _evaluated)
+            if evidence.values or (evidence.lines and is_about_numbers(error)):
+                self._learn_lines()
+                source = EvaluationReplay(self._parameters(), self.warn_on_error)
+                notice_failure(self, error, evidence, source)
 
     # What the guard and the patches call.
 
@@ -128,6 +146,7 @@ class DyNetSupervisor(Supervisor):
         """Looks at a graph that had no update. Its gradients may go into a later one."""
         try:
             if not self._protected:
+                self._notice_update_by_hand()
                 return
             loss = graph.root_value()
             if loss is None:
@@ -143,6 +162,18 @@ class DyNetSupervisor(Supervisor):
                 self._keep_bad_graph(None)
         except Exception as error:
             self.warn_on_error.warn("reading the graph", error)
+
+    def _notice_update_by_hand(self) -> None:
+        alone = self.automatic and not any(each._protected for each in supervisors)
+        if alone and not math.isfinite(loss := graph.root_value() or 0.0):
+            self._learn_lines()
+            self.notice(
+                "a backward pass that no trainer follows is not finite",
+                Measurements(loss),
+                EvaluationReplay((), self.warn_on_error),
+                cure="an update by hand is not guarded, and will ruin the weights; use a trainer",
+                once=True,
+            )
 
     def _notice_evaluation(self, loss: float) -> None:
         if loss != -math.inf:  # The score of an impossible parse is that by design.
@@ -260,6 +291,14 @@ class DyNetSupervisor(Supervisor):
             lines.learn()
         except Exception as error:
             self.warn_on_error.warn("recording source lines", error)
+
+
+def _evaluated(value: Any) -> Any:
+    """An expression is read only if that computes nothing."""
+    index = index_of(value)
+    if index is None:
+        return host_floats(value)
+    return value if index < graph.evaluated_count() else None
 
 
 def _discard_leftovers(bad_graph: int) -> None:

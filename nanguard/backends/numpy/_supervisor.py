@@ -15,6 +15,7 @@ from nanguard.core import rules
 from nanguard.core.measurements import Role
 from nanguard.core.tree import flatten
 from nanguard.guard.losses import find_loss, loss_value
+from nanguard.guard.replay.failures import causes_of, evidence_in, notice_failure
 from nanguard.guard.replay.sandbox import StepInfo
 from nanguard.guard.side_state.variables import VariableReader
 from nanguard.guard.step import StepCall, replaying
@@ -25,6 +26,16 @@ from nanguard.patching.tracebacks import hide_own_frames
 class NumpySupervisor(Supervisor):
     framework = "numpy"
     variable_reader = VariableReader()
+
+    _failed: tuple[BaseException, NumpyReplay] | None = None  # if the last step has raised
+
+    def on_uncaught(self, error: BaseException) -> None:
+        failed, self._failed = self._failed, None
+        if failed is not None and any(each is failed[0] for each in causes_of(error)):
+            evidence, source = evidence_in(failed[0]), failed[1]
+            if evidence.values and self.policy.replay and source.can_replay():
+                source.has_raised = True
+                notice_failure(self, failed[0], evidence, source)
 
     def protect(self, step: Callable[..., Any], params: Any) -> Callable[..., Any]:
         if getattr(step, "_nanguard_protected", None) is not None:
@@ -63,7 +74,7 @@ class NumpySupervisor(Supervisor):
             self.observed.add(loss_value(loss))
 
     def _run(self, call: _Call, info: StepInfo, protected: ProtectedParams | None) -> Any:
-        source = NumpyReplay(call, info, call.gates, self)
+        source, self._failed = NumpyReplay(call, info, call.gates, self), None
         step = max((each.step for each in self.trackers.values()), default=0)
         recorder = None
         if self.wants_trace(step) and not (self.policy.replay and source.can_replay()):
@@ -76,7 +87,8 @@ class NumpySupervisor(Supervisor):
                     result = source.call_step()
                     if recorder is not None:
                         recorder.conclude(find_loss(result), [each.params for each in call.gates])
-            except BaseException:
+            except BaseException as error:
+                self._failed = (error, source) if self.run is not None else None
                 for gate in call.gates:  # half an update is worse than none
                     gate.undo()
                 raise

@@ -31,7 +31,11 @@ from nanguard.backends.tensorflow._optimizers import (
 )
 from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._v1 import sessions
-from nanguard.backends.tensorflow._v1.graph import on_add_checks, on_control_flow_switch
+from nanguard.backends.tensorflow._v1.graph import (
+    on_add_checks,
+    on_control_flow_switch,
+    on_histogram,
+)
 from nanguard.patching.patches import Hook, Moment, Patch, table
 
 
@@ -213,6 +217,14 @@ PATCHES = table(
             "tensorflow:raw_ops.CheckNumerics": _checks.on_plain_check,
             _internals.INNER_CHECK: _checks.on_plain_check,
         },
+    ),
+    Patch(
+        _internals.HISTOGRAM,
+        on_histogram,
+        INSTALL,
+        "A NaN in a histogram would end the run before the policy could skip the step.",
+        _probes.histogram,
+        _internals.unconverted,
     ),
     *_rows(
         REPLAY,

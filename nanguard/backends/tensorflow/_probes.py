@@ -100,6 +100,11 @@ def session() -> None:
         _internals.run_as_keras_2(running, x)
 
 
+def histogram() -> None:
+    with tf.Graph().as_default():
+        v1.summary.histogram("probe", [0.0])
+
+
 def branch() -> None:
     with tf.Graph().as_default():
         tf.cond(tf.constant(True), lambda: 0.0, lambda: 1.0)

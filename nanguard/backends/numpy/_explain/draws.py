@@ -57,7 +57,7 @@ class Draws:
             undo.callback(setattr, self, "_thread", None)
             made: dict[int, Any] = {}
             for place in self._places:
-                if is_drawn_from(source := place.read()) and not is_stand_in(source):
+                if is_drawn_from(source := place.read()) and (again or not is_stand_in(source)):
                     made.setdefault(id(source), _stand_in_type(type(source))(source, self))
                     place.write(made[id(source)])
                     undo.callback(_put_back, place, made[id(source)], source)

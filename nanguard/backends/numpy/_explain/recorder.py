@@ -31,6 +31,7 @@ class NumpyRecorder(Recorder):
     ) -> None:
         super().__init__(Trace("numpy"), warn_on_error)
         self.trial: Trial | None = None  # whose edited functions are to run
+        self.unseen_calls = 0  # that have not returned; what they have made is in no record
         self.values = Values(self.trace, params)
         self._overwritten: list[tuple[np.ndarray, np.ndarray]] | None = [] if undo else None
         self._first_error: tuple[str, Site | None] | None = None
@@ -95,7 +96,9 @@ class NumpyRecorder(Recorder):
     def run_unseen(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function that has no source, of which NumPy's error flags are all we learn."""
         with np.errstate(divide="log", over="log", invalid="log", call=self):
+            self.unseen_calls += 1
             result = self.run(function.__name__, function, args, kwargs)
+            self.unseen_calls -= 1
         for record in self.trace.records[-1:]:
             if all(value.marks is None for value in record.inputs):
                 self._blame_unseen(record)

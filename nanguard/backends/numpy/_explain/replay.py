@@ -10,9 +10,11 @@ from nanguard.backends.numpy._explain.hook import traced
 from nanguard.backends.numpy._explain.recorder import NumpyRecorder
 from nanguard.backends.numpy._protect.gate import NumpyGate
 from nanguard.backends.numpy._protect.snapshot import Snapshot
+from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.losses import find_loss
+from nanguard.guard.replay.failures import evidence_in
 from nanguard.guard.replay.sandbox import StepInfo, replay_sandbox
 from nanguard.guard.step import StepCall
 from nanguard.guard.supervisor import Supervisor
@@ -33,6 +35,7 @@ class NumpyReplay(Replayable):
     ) -> None:
         self.recorder: NumpyRecorder | None = None  # if the step runs traced
         self._function, self._args, self._kwargs = call.function, call.args, call.kwargs
+        self.has_raised = False  # Then what its failed statement looks at has to be finite.
         self._gates = gates
         self._warn_on_error = supervisor.warn_on_error
         self._loss_came_before = bool(supervisor.observed)
@@ -74,8 +77,13 @@ class NumpyReplay(Replayable):
             recorder.trial = trial
             sandbox = replay_sandbox(self._random_state, draws_kept=self._draws is not None)
             with sandbox, _Again(self._function, (), {}), recorder:
-                result = self.call_step(again=True)
-                recorder.conclude(find_loss(result), params)
+                try:
+                    recorder.conclude(find_loss(self.call_step(again=True)), params)
+                except (Exception, SystemExit) as error:
+                    if not self.has_raised:
+                        raise
+                    if not recorder.unseen_calls:
+                        recorder.target(Role.LOSS, list(evidence_in(error).values.values()))
         finally:
             now.restore()
         if self._loss_came_before:

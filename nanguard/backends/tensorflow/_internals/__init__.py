@@ -43,6 +43,8 @@ INNER_CHECK = f"{_PYTHON}.ops.array_ops:check_numerics"
 CONTROL_FLOW_SWITCH = f"{_PYTHON}.ops.control_flow_util:ENABLE_CONTROL_FLOW_V2"
 # Every public sparse cross-entropy, Keras' too, ends in this function.
 CROSS_ENTROPY = f"{_PYTHON}.ops.gen_nn_ops:sparse_softmax_cross_entropy_with_logits"
+# `compat.v1.summary.histogram` is often imported by name; this is the operation behind it.
+HISTOGRAM = f"{_PYTHON}.ops.gen_logging_ops:histogram_summary"
 KERAS_WRITE = "_direct_assign"  # `assign` is also called in stateless scopes, and writes nothing
 KERAS_BACKEND = "keras.src.backend.tensorflow"  # the module that defines `Variable` has moved
 VARIABLE_WRITES = [

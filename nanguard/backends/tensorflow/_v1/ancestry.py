@@ -67,7 +67,7 @@ def draws_data(op: tf.Operation) -> bool:
 
 
 def is_random(op: tf.Operation) -> bool:
-    return op.type.startswith(_RANDOM)
+    return op.type.startswith(_RANDOM) and not any(it in op.type for it in ("Queue", "Dataset"))
 
 
 def sources(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

@@ -122,7 +122,11 @@ def _make_plan(graph: tf.Graph, fetched: Collection[str], fed: frozenset[str]) -
     losses, goals = _goals(backwards, writers, running, fed)
     needed = ancestry.ancestors([each for _, each in goals], fed=fed) & running
     stateful = [op for op in needed if ancestry.draws_data(op) or ancestry.is_random(op)]
-    reachable = list(filter(ancestry.at_top_level, stateful))
+    reachable = [
+        op
+        for op in filter(ancestry.at_top_level, stateful)
+        if all(each.dtype not in (tf.resource, tf.variant) for each in op.outputs)
+    ]
     repeatable = all(op in reachable for op in filter(ancestry.draws_data, stateful))
     drawn = [each for op in reachable for each in op.outputs if each.name not in fed]
     state = written_buffers(graph, running, updates)
@@ -134,6 +138,11 @@ def _builds_on_the_old_value(writer: tf.Operation) -> bool:
     if writer.type not in ("Assign", "AssignVariableOp"):
         return True
     return ancestry.may_write(writer)[0] in ancestry.ancestors([writer.inputs[1]], control=False)
+
+
+def _has_effect(op: tf.Operation) -> bool:
+    checks = op.type.startswith(("Assert", "CheckNumerics", "Print"))
+    return checks or ancestry.is_random(op) or any(ancestry.may_write(op))
 
 
 def _goals(
@@ -148,10 +157,9 @@ def _goals(
         if not (is_inexact(tensor) and ancestry.at_top_level(tensor)):
             return False
         behind = ancestry.ancestors([tensor], fed=fed)
-        effects = (
-            op for op in behind - running if any(ancestry.may_write(op)) or op.type == "Assert"
+        return not ancestry.sources(behind - running) and not any(
+            map(_has_effect, behind - running)
         )
-        return ancestry.sources(behind) <= running and not any(effects)
 
     losses = [it for each in backwards for it in each.losses if usable(it)]
     gradients = [getattr(it, "values", it) for each in backwards for it in each.gradients.values()]

@@ -53,6 +53,25 @@ def on_add_checks(original: Any) -> Any:
         del graph.get_operations
 
 
+def on_histogram(original: Any, tag: Any, values: Any, name: str | None = None) -> Any:
+    """A run with a guarded update turns the switch off, and the summary then counts NaN as 0."""
+    values = tf.convert_to_tensor(values)
+    if values.dtype.is_floating and not tf.executing_eagerly() and ancestry.at_top_level(values):
+        graph = values.graph
+        if graph is tf.compat.v1.get_default_graph():
+            if not (switches := histogram_switches(graph)):
+                with tf.init_scope(), tf.name_scope("nanguard"):
+                    switches.append(tf.compat.v1.placeholder_with_default(True, ()))
+            values = tf.where(
+                switches[0] | tf.math.is_finite(values), values, tf.zeros_like(values)
+            )
+    return original(tag, values, name)
+
+
+def histogram_switches(graph: tf.Graph) -> list[tf.Tensor]:
+    return _internals.kept_on(graph, "_nanguard_histograms", list)
+
+
 def updates_in(graph: tf.Graph) -> list[SessionUpdate]:
     return _internals.kept_on(graph, "_nanguard_updates", list)
 

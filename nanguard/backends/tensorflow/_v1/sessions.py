@@ -17,13 +17,14 @@ from nanguard.backends.tensorflow._explain.replay import LATER_STATE
 from nanguard.backends.tensorflow._step.errors import CheckFailed
 from nanguard.backends.tensorflow._step.variables import SessionStore
 from nanguard.backends.tensorflow._v1 import ancestry, by_hand
-from nanguard.backends.tensorflow._v1.graph import SessionUpdate, updates_in
+from nanguard.backends.tensorflow._v1.graph import SessionUpdate, histogram_switches, updates_in
 from nanguard.backends.tensorflow._v1.plan import SessionPlan, make_plan, names_in
 from nanguard.backends.tensorflow._v1.source import SessionReplay, batch_of
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import measure
 from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.replay.failures import is_about_numbers
 from nanguard.guard.supervisor import Report, report_all
 from nanguard.reporting.console import say
 
@@ -57,7 +58,6 @@ def on_run(
 def _note_failure(session: Any, feed: Any, error: Any) -> None:
     """Traces what a failing operation was given now: the session may be closed by the time that
     the error turns out to be uncaught. A script may catch it again and again, hence only once."""
-    from nanguard.backends.tensorflow._explain.errors import is_about_numbers
     from nanguard.backends.tensorflow._explain.session import failed_op, trace_failure
 
     supervisor, failed = notices.addressee(), _states[session].failed
@@ -85,6 +85,7 @@ def _run_guarded(
     if not plan.updates:
         return original(session, fetches, feed_dict, *args, **kwargs)
     feed = dict.fromkeys(plan.unavailable, 0.0) | {check.armed: False for check in plan.checks}
+    feed.update(dict.fromkeys(histogram_switches(session.graph), False))
     feed.update(feed_dict or {})
     run = _Run(session, state.store, plan, feed)
     with state.lock:
