@@ -112,6 +112,7 @@ def test_several_models():
     assert nanguard.scan([body, head]).finite
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_protected_model_can_be_scripted():
     _, model, optimizer = guarded()

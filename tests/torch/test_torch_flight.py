@@ -1,6 +1,7 @@
 """The flight recorder: what it explains in a loop that nobody watches, and what it leaves alone."""
 
 import gc
+import inspect
 import math
 import sys
 import threading
@@ -21,6 +22,7 @@ import nanguard
 from nanguard.backends.torch import Guard, Policy
 from nanguard.backends.torch._explain.flight import kinds
 from nanguard.backends.torch._explain.flight.boundaries import flight
+from nanguard.backends.torch._protect.backward import on_backward
 from nanguard.guard.replay import log
 from nanguard.guard.supervisor import show_uncaught
 
@@ -226,7 +228,7 @@ def asserts(y):
 
 class Checking(nn.Module):
     def forward(self, y):
-        return torch.distributions.Normal(y, 1.0).sample()
+        return torch.distributions.Normal(y, 1.0, validate_args=True).sample()
 
 
 def raised(guard, action, *args):
@@ -342,6 +344,17 @@ def test_a_step_too_long_to_log_is_logged_after_its_first_incident():
         state.mul(0).log().mean().backward()
         optimizer.step()
     assert [each.diagnosis and each.diagnosis.op for each in guard.incidents] == [None, "log"]
+
+
+def test_backward_may_take_arguments_that_a_later_release_adds():
+    def later_backward(roots, *, added):
+        assert added
+        inspect.unwrap(torch.autograd.backward)(roots)
+
+    guard, model, optimizer = linear()
+    on_backward(later_backward, model(positive()).mul(0).log().mean(), added=True)
+    optimizer.step()
+    assert guard.incidents[0].diagnosis.op == "log"
 
 
 def test_warnings_and_tracebacks_point_at_the_script():

@@ -84,6 +84,8 @@ def _backward_options(
     create_graph: bool = False,
     grad_variables: Any = None,
     inputs: Any = None,
+    *_later: Any,  # Newer releases pass more, and a replay does without it.
+    **_named: Any,
 ) -> dict[str, Any] | None:
     if grad_tensors is None and inputs is None and not (retain_graph or create_graph):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -29,7 +30,11 @@ _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 COMPILER_SWITCH = "torch._dynamo.eval_frame:" + (
     "_maybe_set_eval_frame" if versions.RELEASES.at_least(2, 5) else "set_eval_frame"
 )
-CUSTOM_FUNCTION = "torch.autograd.function:_SingleLevelFunction.apply"
+# From PyTorch 2.14 on, `Function.apply` is C++, and nothing lies below it.
+_APPLY_IS_PYTHON = hasattr(torch.autograd.Function.apply, "__func__")
+CUSTOM_FUNCTION = "torch.autograd.function:" + (
+    "_SingleLevelFunction.apply" if _APPLY_IS_PYTHON else "Function.apply"
+)
 LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 
 
@@ -89,16 +94,23 @@ def outermost(original: Callable[..., Any], hook: Hook, thread: Any) -> Callable
 _never_compiled: list[Any] = []
 
 
-def around_custom_function(original: Any, hook: Hook) -> Any:
-    """Below `Function.apply`, which the compiler knows and which scripts keep under other names."""
+def _apply_in_torch(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return super(_FUNCTION_BASE, cls).apply(*args, **kwargs)
 
-    def call(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return super(_FUNCTION_BASE, cls).apply(*args, **kwargs)
+
+# The frame that shows a custom function's class and arguments to the tracer.
+FUNCTION_APPLY = (
+    inspect.unwrap(torch.autograd.Function.apply) if _APPLY_IS_PYTHON else _apply_in_torch
+).__code__
+
+
+def around_custom_function(original: Any, hook: Hook) -> Any:
+    """Below `Function.apply` where that can be, since scripts keep it under other names."""
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         compiler = set_eval_frame(None)
         if compiler is None:
-            return hook(call, cls, *args, **kwargs)
+            return hook(_apply_in_torch, cls, *args, **kwargs)
         set_eval_frame(compiler)
         return super(_FUNCTION_BASE, cls).apply(*args, **kwargs)
 

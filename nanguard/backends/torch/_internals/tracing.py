@@ -5,7 +5,6 @@ This is imported only to trace, so that a change in one of them cannot stop prot
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -21,8 +20,6 @@ if not versions.CAN_TRACE:
 # Frames that tell where an operation runs. Hooks would tell too, but they make PyTorch leave its
 # fast paths, which changes results.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-# From PyTorch 2.14 on, `apply` is C++ and has no frame.
-FUNCTION_APPLY = getattr(inspect.unwrap(torch.autograd.Function.apply), "__code__", None)
 FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function

@@ -15,12 +15,12 @@ from nanguard.guard.step import replaying
 _MOST_LOSSES = 16
 
 
-def on_scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+def on_scale(scale: Callable[..., Any], scaler: Any, outputs: Any, *args: Any, **kw: Any) -> Any:
     if scaler.is_enabled() and not replaying():
         unscaled = thread.unscaled
         unscaled += tensors_among(outputs)
         del unscaled[:-_MOST_LOSSES]
-    return scale(scaler, outputs)
+    return scale(scaler, outputs, *args, **kw)
 
 
 def on_step(

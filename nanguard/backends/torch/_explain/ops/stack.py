@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch._internals import tracing as internals
+from nanguard.backends.torch._internals.flight import FUNCTION_APPLY
 from nanguard.core.sites import Site, is_user_file, site_among
 
 _TORCH = Path(torch.__file__).parent
@@ -55,7 +56,9 @@ def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = 
         kind = _kind_of(code.co_filename)
         if stack.site is None:
             frames.append(frame)
-        if kind == _OTHER:
+        if code is FUNCTION_APPLY or code is internals.FUNCTION_BACKWARD:
+            stack.function = stack.function or frame
+        elif kind == _OTHER:
             pass
         elif kind == _USER:
             # Finding a frame's line is slow, so only those that matter are passed on.
@@ -64,8 +67,6 @@ def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = 
             installed = installed or frames[-2:]
         elif code is internals.MODULE_CALL:
             stack.module, stack.root = stack.module or frame, frame
-        elif code is internals.FUNCTION_APPLY or code is internals.FUNCTION_BACKWARD:
-            stack.function = stack.function or frame
         else:
             stack.optimizer |= kind == _OPTIMIZER
             stack.checkpoint |= kind == _CHECKPOINT
