@@ -1,5 +1,6 @@
 """Idioms of third-party training code, under `nanguard.install`."""
 
+import types
 from typing import NamedTuple
 
 import pytest
@@ -145,3 +146,30 @@ def test_a_fault_inside_nested_transforms_is_explained_and_leaves_no_mark(instal
     found = installed[0].diagnosis
     assert (found.cause, found.samples, len(calls)) == ("bad-input", [6], 3)
     assert "functional_call" in found.source
+
+
+LIBRARY = """
+import collections, torch
+
+class Tagged(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs)
+
+def learn(model, optimizer, buffer):
+    sample = collections.UserDict(observations=buffer.pop())
+    model(sample["observations"]).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_library_that_draws_its_own_batch_has_its_variable_and_its_line_named(
+    installed, tmp_path
+):
+    library = {}
+    exec(compile(LIBRARY, str(tmp_path / "site-packages" / "agent.py"), "exec"), library)
+    buffer = iter([rows().as_subclass(library["Tagged"])])
+    library["learn"](*linear(), types.SimpleNamespace(pop=buffer.__next__))
+    found = installed[0].diagnosis
+    assert found.detail.startswith("sample['observations'] held NaN")
+    assert found.origin.endswith("agent.py:11")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nanguard.core.sites import is_user_file, locals_of
+from nanguard.core.sites import is_user_file, locals_of, site_among
 
 _MOST_ITEMS = 64
 
@@ -17,7 +18,17 @@ _MOST_ITEMS = 64
 def variables(frames: Iterable[FrameType]) -> dict[int, str]:
     """The tensors that these frames of the user's can name, by id. Give the innermost first."""
     own = [each for each in frames if is_user_file(each.f_code.co_filename)]
-    tables = [locals_of(each) for each in own] + [each.f_globals for each in own]
+    return _tensors_in([locals_of(each) for each in own] + [each.f_globals for each in own])
+
+
+def library_variables(frames: Iterable[FrameType]) -> dict[int, str]:
+    """The same for the installed packages that the user's innermost frame has called."""
+    called = itertools.takewhile(lambda it: not is_user_file(it.f_code.co_filename), frames)
+    installed = (each for each in called if site_among([(each.f_code.co_filename, 0, "")]))
+    return _tensors_in([locals_of(each) for each in installed])
+
+
+def _tensors_in(tables: list[dict[str, Any]]) -> dict[int, str]:
     named = [
         pair for table in {id(it): it for it in tables}.values() for pair in list(table.items())
     ]
@@ -52,10 +63,12 @@ def public(path: Iterable[Any]) -> list[Any]:
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
     kind: Any = type(value)
-    if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
-        return [
-            (f"{name}[{key!r}]", it) for key, it in dict.items(value) if type(key) in (str, int)
-        ]
+    if issubclass(kind, dict):
+        items = dict.items(value) if len(value) <= _MOST_ITEMS else ()
+        return [(f"{name}[{key!r}]", it) for key, it in items if type(key) in (str, int)]
+    if issubclass(kind, Mapping):  # Its own methods may read files, so its table is looked for.
+        tables = (each for each in vars(value).values() if type(each) is dict)
+        return [pair for each in tables for pair in _parts(name, each)]
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return [(f"{name}.{key}", it) for key, it in zip(kind._fields, value, strict=False)]
     if kind in (list, tuple) and len(value) <= _MOST_ITEMS:

@@ -103,7 +103,10 @@ class LogReplay(Replayable):
 
     @functools.cached_property
     def _variables(self) -> dict[int, str]:
-        return names.variables([*self.frames, *names.outward(sys._getframe())])
+        frames = [*self.frames, *names.outward(sys._getframe())]
+        named = self._arguments.keys() | self.setting.flight.batches.tags.keys()
+        others = names.library_variables(frames).items()
+        return {key: name for key, name in others if key not in named} | names.variables(frames)
 
     @functools.cached_property
     def _arguments(self) -> dict[int, str]:

@@ -58,12 +58,12 @@ def send_early(ranks: Ranks, reading: MeasuredStep | Reading, standing: Standing
     losses = reading.losses()
     own = [bool(losses), reading.doubtful, *standing, reading.limit, 0, 0]
     known = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
-    loss = join([each.reshape(1) for each in losses]).double().mean() if losses else summary.norm
-    parts = (
-        known.to(loss.device, non_blocking=True),
-        torch.stack([loss, summary.norm, summary.norm_now]),
-    )
-    return ranks.gather_tensor(torch.cat(parts)).flatten()
+    loss = losses[0] if losses else summary.norm
+    if len(losses) > 1:
+        loss = join([each.reshape(1) for each in losses]).double().mean()
+    filled = [each.double().reshape(1) for each in (loss, summary.norm, summary.norm_now)]
+    row = torch.cat([known.to(loss.device, non_blocking=True), *filled])
+    return ranks.gather_tensor(row).flatten()
 
 
 def _needs_the_host(ranks: Ranks, reading: Reading) -> bool:

@@ -64,7 +64,8 @@ def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = 
             # Finding a frame's line is slow, so only those that matter are passed on.
             stack.site = stack.site or _site([*installed, *frames[-2:]])
         elif kind == _INSTALLED:
-            installed = installed or frames[-2:]
+            if code.co_name != "__torch_function__":  # A tensor's class only passes the call on.
+                installed = installed or frames[-2:]
         elif code is internals.MODULE_CALL:
             stack.module, stack.root = stack.module or frame, frame
         else:

@@ -98,7 +98,9 @@ class HandTrained:
 
     def save(self, stem: Path, snapshot: object | None) -> SavedWeights | None:
         with explain.paused():
-            return save_weights(stem, self.parameters())
+            parameters = self.parameters()
+            whole = len(parameters.tensors) == len(self._all_names)
+            return save_weights(stem, parameters) if whole else None
 
     def close(self) -> None:
         self.explainer.stop()
