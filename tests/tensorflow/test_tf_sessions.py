@@ -211,3 +211,17 @@ def test_a_histogram_does_not_end_a_run_that_draws_from_a_queue(installed):
         assert np.isfinite(session.run(weight)).all()
         with pytest.raises(tf.errors.InvalidArgumentError, match="histogram"):
             session.run(histogram, {scores: data[2:4]})
+
+
+def test_a_bad_validation_loss_is_explained_once_and_a_mask_is_not(installed):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, weight = v1.placeholder(tf.float32, (2, 1)), v1.Variable(1.0)
+        loss = tf.reduce_mean(tf.sqrt(x * weight))
+        least = tf.reduce_min(tf.where(x > 0, x * weight, -np.inf))
+        session.run(weight.initializer)
+        session.run(v1.train.GradientDescentOptimizer(0.1).minimize(loss), {x: [[1], [2]]})
+        for fetch in (least, {"loss": loss}, loss):
+            session.run(fetch, {x: [[1], [-2]]})
+    found = [(each.action, each.diagnosis.op, each.diagnosis.rows) for each in installed]
+    assert found == [("warn", "sqrt", [1])]

@@ -37,6 +37,7 @@ def _fit(package: str) -> None:
     model.compile("sgd", "mse", run_eagerly=True)
     model.fit(x, x, verbose=0)
     model.train_on_batch(x, x)
+    model.test_on_batch(x, x)
     model.evaluate(x, x, verbose=0)
 
 
@@ -61,6 +62,7 @@ def _rows(package: str) -> Iterator[Patch]:
     yield Patch(load_model, _checkpoints.on_load_model, LOADING, _LOADING, saving)
     yield Patch(f"{model}.fit", logs.on_fit, CALLBACK, _SAMPLES, fit)
     yield Patch(f"{model}.evaluate", logs.on_evaluate, CALLBACK, _EVALUATING, fit)
+    yield Patch(f"{model}.test_on_batch", logs.on_evaluate, CALLBACK, _EVALUATING, fit)
     yield Patch(begin, order_callbacks, CALLBACK, _ORDER, fit)
     yield Patch(begin, _auto.on_train_begin, AUTOMATIC, _ATTACHING, fit)
     yield Patch(f"{model}.train_on_batch", _auto.on_train_on_batch, AUTOMATIC, _ATTACHING, fit)

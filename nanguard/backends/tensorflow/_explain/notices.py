@@ -30,7 +30,7 @@ from nanguard.reporting.failures import WarnOnError
 # Given a supervisor, variables with their values at the start, and `ReplayPlan.mark`.
 PlanMaker = Callable[[Supervisor, Any, Any], "Replayable | None"]
 
-_HEADLINE = "a loss or metric of the evaluation is not finite"
+HEADLINE = "a loss or metric of the evaluation is not finite"
 
 _warn_on_error = WarnOnError()
 _poisoned: set[int] = set()  # the metrics' variables that were not finite at the last look
@@ -74,14 +74,14 @@ def _notice_read(log: Any, tensor: Any, number: float) -> None:
         return
     with tracing.log_paused():
         step = tracing.logged_step(supervisor, [(Role.LOSS, tensor)])
-        if step is None or not step.is_evaluation() or (math.isinf(number) and _is_mask(step)):
+        if step is None or not step.is_evaluation() or (math.isinf(number) and is_mask(step)):
             return
     log.silence()
     faults = scalar_faults(Role.CHECK, "the value", number)
-    supervisor.notice(_HEADLINE, Measurements(faults=faults), step)
+    supervisor.notice(HEADLINE, Measurements(faults=faults), step)
 
 
-def _is_mask(step: Replayable) -> bool:
+def is_mask(step: Replayable) -> bool:
     """Whether an infinity was meant, as the least of some masked scores is."""
     slow = functools.partial(say, "looking for the origin of an infinite value")
     with contextlib.suppress(limits.Abandoned), limits.limited(slow):
@@ -121,7 +121,7 @@ def check_metrics(written: Sequence[Written], plan: PlanMaker) -> None:
         log.silence()
         start = [(each, tf.zeros_like(each)) for each in spoiled]
         source = plan(supervisor, start, lambda recorder, *_: recorder.target(Role.LOSS, spoiled))
-        supervisor.notice(_HEADLINE, Measurements(faults=faults), source)
+        supervisor.notice(HEADLINE, Measurements(faults=faults), source)
 
 
 def note_failure(error: BaseException, plan: PlanMaker) -> None:

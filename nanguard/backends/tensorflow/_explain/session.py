@@ -23,6 +23,7 @@ from nanguard.backends.tensorflow._internals import recording as internals
 from nanguard.backends.tensorflow._v1.ancestry import draws_data
 from nanguard.core.measurements import Role
 from nanguard.diagnosis.trace import Trace, Value
+from nanguard.guard.step import thread
 
 _SWITCHES = frozenset({"Switch", "RefSwitch"})
 _GIVING_FLOW = frozenset(f"TensorArray{it}V3" for it in ("", "Write", "Scatter", "Split", "Grad"))
@@ -42,13 +43,13 @@ def trace_session(
     ops = ancestors([tensor for _, tensor in wanted], fed)
     step = _Step(graph, fed)
     fetches = step.fetches(ops)
-    arrays = session.run(fetches, feed_dict)
+    arrays = _run(session, fetches, feed_dict)
     trace = step.trace(ops, arrays, wanted)
     if not all(value.stats.finite for _, value in trace.targets):
         return trace
 
     def fetch(tensors: list[tf.Tensor]) -> Any:
-        return session.run([fetches[each.name] for each in tensors], feed_dict)
+        return _run(session, [fetches[each.name] for each in tensors], feed_dict)
 
     try:
         path = find_path([tensor for _, tensor in wanted], fetch)
@@ -60,6 +61,15 @@ def trace_session(
         trace = step.trace(ops, arrays | path.arrays, wanted)
         path.mark(step.recorder)
     return trace
+
+
+def _run(session: Any, fetches: Any, feed: Any) -> Any:
+    """Marked, so that the hooks take nothing in it for the script's."""
+    before, thread.replaying = thread.replaying, True
+    try:
+        return session.run(fetches, feed)
+    finally:
+        thread.replaying = before
 
 
 def failed_op(graph: tf.Graph, error: Any) -> tf.Operation | None:

@@ -97,6 +97,7 @@ def after_backward(found: Pass, backward: Backward) -> Gradients:
         with tf.name_scope("nanguard"):
             return {k: reductions.map_values(tf.identity, g) for k, g in backward.exposed.items()}
     if running_replay() is None and not tf.distribute.has_strategy():
+        dispatch.note_backward()
         weights = _unclaimed(backward)
         target = _targets.get(frozenset(weights))
         if target is not None and backward.site in target.training_sites:

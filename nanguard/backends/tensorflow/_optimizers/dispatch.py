@@ -35,6 +35,8 @@ from nanguard.guard.step import thread
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching.patches import shadowed
 
+_MOST_IDLE_PASSES = 2  # as many as SAM has
+
 
 @dataclass
 class Protection:
@@ -45,6 +47,7 @@ class Protection:
     model: Callable[[], Any] = lambda: None
     # One for each set of variables: a `compat.v1` optimizer can serve several.
     targets: dict[Hashable, ProtectedVariables] = field(default_factory=dict)
+    idle_passes: int = 0  # eager backward passes before its first update
     _threads: set[int] = field(default_factory=set)
 
     @contextlib.contextmanager
@@ -113,9 +116,15 @@ def unclaimed(keys: Collection[int], expected: bool = True) -> list[int]:
     """Those of the variables that no optimizer has updated, or is `expected` to for its model."""
     claimed = {k for each in all_targets() if not each.by_hand for k in each.places.keys() & keys}
     for _, each in protections():
-        if expected and not each.targets:
+        if expected and not each.targets and each.idle_passes <= _MOST_IDLE_PASSES:
             claimed.update(map(key, getattr(each.model(), "trainable_variables", ())))
     return [each for each in keys if each not in claimed]
+
+
+def note_backward() -> None:
+    """A `train_step` may update by hand, and never use the optimizer of `compile`."""
+    for _, each in protections():
+        each.idle_passes += not each.targets
 
 
 def protection_of(optimizer: Any) -> Protection | None:

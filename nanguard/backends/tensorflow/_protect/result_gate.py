@@ -12,6 +12,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow._protect.measure import limit_for
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._protect.snapshot import holds_nan, size_of
+from nanguard.backends.tensorflow._step.variables import EAGER
 from nanguard.core.measurements import Fault, Measurements, Role, faults_in
 from nanguard.core.pending import PendingIncident
 from nanguard.core.scan import scan_arrays, to_numpy
@@ -53,7 +54,9 @@ class ResultGate(Gate):
     def measure(self, verify_weights: bool) -> Measurements:
         names, after = self._target.names, self._store.read(self._target.weights)
         with np.errstate(all="ignore"):
-            pairs = list(zip(after, self._before, strict=True))
+            # A variable of no fixed shape may have grown.
+            both = zip(after, self._before, strict=True)
+            pairs = [(new, old if old.shape == new.shape else new * 0) for new, old in both]
             self._changes = [new - old for new, old in pairs]
             changes = scan_arrays(names, self._changes)
             if not changes.finite:  # A deliberate Inf that stays is no change.
@@ -109,5 +112,5 @@ def gate_for(target: ProtectedVariables, state: Sequence[Any] = ()) -> ResultGat
 
 def has_changed(variables: Sequence[Any], values: Sequence[Any]) -> bool:
     """NaN counts as a change."""
-    pairs = zip(variables, values, strict=True)
-    return not all(tf.reduce_all(tf.equal(now.read_value(), before)) for now, before in pairs)
+    pairs = zip(EAGER.read(variables), values, strict=True)
+    return not all(a.shape == b.shape and tf.reduce_all(tf.equal(a, b)) for a, b in pairs)

@@ -110,6 +110,7 @@ def _make_plan(graph: tf.Graph, fetched: Collection[str], fed: frozenset[str]) -
     # Gradients may come by way of NumPy. A rule such as Hebb's has none, but beside an optimizer
     # that is more likely a moving average.
     differentiated = {k for each in backwards or every_pass for k in each.keys}
+    differentiated &= {id(each.op) for each in trainable}
     if not (differentiated or updates):
         writers = list(filter(_builds_on_the_old_value, writers))
     written = {each for op in writers for each in ancestry.may_write(op)}

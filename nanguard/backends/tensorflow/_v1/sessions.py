@@ -14,9 +14,11 @@ import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain import notices
 from nanguard.backends.tensorflow._explain.replay import LATER_STATE
+from nanguard.backends.tensorflow._optimizers.by_hand import is_automatic
 from nanguard.backends.tensorflow._step.errors import CheckFailed
 from nanguard.backends.tensorflow._step.variables import SessionStore
 from nanguard.backends.tensorflow._v1 import ancestry, by_hand
+from nanguard.backends.tensorflow._v1.evaluation import check_results
 from nanguard.backends.tensorflow._v1.graph import SessionUpdate, histogram_switches, updates_in
 from nanguard.backends.tensorflow._v1.plan import SessionPlan, make_plan, names_in
 from nanguard.backends.tensorflow._v1.source import SessionReplay, batch_of
@@ -47,12 +49,21 @@ def on_run(
     if by_hand.plan_for(session, fetches, feed_dict) is not None:
         original = functools.partial(by_hand.run, original)
     if not updates_in(session.graph):
-        return original(session, fetches, feed_dict, *args, **kwargs)
+        return _evaluate(original, session, fetches, feed_dict, *args, **kwargs)
     try:
         return _run_guarded(original, session, fetches, feed_dict, *args, **kwargs)
     except tf.errors.InvalidArgumentError as error:
         _note_failure(session, feed_dict or {}, error)
         raise
+
+
+def _evaluate(
+    original: Any, session: Any, fetches: Any, feed_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    result = original(session, fetches, feed_dict, *args, **kwargs)
+    if is_automatic() or updates_in(session.graph):
+        check_results(session, fetches, feed_dict, result)
+    return result
 
 
 def _note_failure(session: Any, feed: Any, error: Any) -> None:
@@ -83,7 +94,7 @@ def _run_guarded(
         state.plans[wanted] = make_plan(session.graph, *wanted)
     plan = state.plans[wanted]
     if not plan.updates:
-        return original(session, fetches, feed_dict, *args, **kwargs)
+        return _evaluate(original, session, fetches, feed_dict, *args, **kwargs)
     feed = dict.fromkeys(plan.unavailable, 0.0) | {check.armed: False for check in plan.checks}
     feed.update(dict.fromkeys(histogram_switches(session.graph), False))
     feed.update(feed_dict or {})
