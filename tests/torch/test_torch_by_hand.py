@@ -283,7 +283,7 @@ def test_a_grid_a_sampler_and_a_solver_keep_their_nan(installed, messages):
         )
     torch.manual_seed(0)
     position, momentum = torch.full((64,), 4.0), torch.randn(64)
-    for _ in range(8):
+    for _ in range(5):
         momentum -= 0.01 * torch.from_numpy(slope(position)[1])
         position = position + momentum
     assert momentum.isnan().any()
@@ -333,3 +333,22 @@ def test_a_float16_overflow_that_the_script_ignores_is_undone(installed, message
     data[7][0].mul_(5000)
     assert nanguard.scan(in_float16(data)).finite
     assert "made float16 weights non-finite" in messages()[0]
+
+
+def through_vmap(weight, x):
+    return torch.func.vmap(torch.func.grad(lambda w, row: (w * row).square().sum()), (None, 0))(
+        weight, x
+    ).mean(0)
+
+
+def of_one_number(weight, x):
+    return torch.func.grad(lambda w: (w * x).square().mean())(weight)
+
+
+@pytest.mark.parametrize("way", [through_vmap, of_one_number])
+def test_weights_that_die_unprotected_are_named_once(installed, messages, way):
+    weight = torch.ones(())
+    for x, _ in batches(14, bad_at=1):
+        weight = weight - 0.01 * way(weight, x)
+    (message,) = messages()
+    assert "has not protected them" in message

@@ -173,3 +173,15 @@ def test_a_library_that_draws_its_own_batch_has_its_variable_and_its_line_named(
     found = installed[0].diagnosis
     assert found.detail.startswith("sample['observations'] held NaN")
     assert found.origin.endswith("agent.py:11")
+
+
+def test_a_nan_is_followed_across_an_unrecorded_call_as_a_guess(installed):
+    """PyTorch 2.3 shows no mode an index such as `output[mask]`."""
+    model, optimizer = linear()
+    for (x,) in DataLoader(TensorDataset(rows()), 8):
+        output = model(x)
+        with torch._C.DisableTorchFunction():
+            output = output[torch.arange(8) > 1]
+        update(optimizer, output.sum())
+    found = installed[0].diagnosis
+    assert (found.cause, found.samples) == ("bad-input", [13]) and "a guess" in found.detail

@@ -14,9 +14,11 @@ import torch
 from nanguard.backends.torch._explain import names
 from nanguard.backends.torch._explain.replay.plan import Plan, Setting
 from nanguard.core.incident import Diagnosis, short_path
+from nanguard.core.measurements import Role
 from nanguard.core.sites import site_among
+from nanguard.diagnosis.diagnose import diagnose
 from nanguard.diagnosis.fixes import fix_for
-from nanguard.diagnosis.trace import Trace
+from nanguard.diagnosis.trace import Trace, Value
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.log import Entry
 from nanguard.reporting.failures import WarnOnError
@@ -87,9 +89,12 @@ class LogReplay(Replayable):
         from nanguard.backends.torch._explain.replay.traced import UNSEEN
         from nanguard.backends.torch._explain.samples import with_samples
 
+        if (diagnosis.detail or "").startswith(UNSEEN):
+            earlier = _born_before(trace, player.first_nan)
+            if earlier is None or (earlier.detail or UNSEEN).startswith(UNSEEN):
+                return _born_unseen(diagnosis)
+            diagnosis = earlier
         detail = diagnosis.detail or ""
-        if detail.startswith(UNSEEN):
-            return _born_unseen(diagnosis)
         if diagnosis.cause == "unknown" and player.unseen and not diagnosis.file:
             diagnosis = replace(diagnosis, fix=fix_for("torch", "unseen"))
         name = detail.partition(" held ")[0] if diagnosis.cause == "bad-input" else None
@@ -133,6 +138,16 @@ class LogReplay(Replayable):
     def _data(self) -> Batch | None:
         data = tuple(self.player.data.values()) if self.player else ()
         return (data, {}) if data else None
+
+
+def _born_before(trace: Trace, value: Value | None) -> Diagnosis | None:
+    """Where a model has returned NaN, code that was not seen has most likely only passed it on."""
+    if value is None:
+        return None
+    trace.targets[:] = [(Role.LOSS, value)]
+    found = diagnose(trace)
+    guess = "it is a guess that this NaN reached the loss, through code that was not recorded"
+    return found and replace(found, detail=f"{found.detail}; {guess}")
 
 
 def _born_unseen(diagnosis: Diagnosis) -> Diagnosis:

@@ -42,8 +42,8 @@ def save_weights(
         torch.save(contents, file)
     load = f"torch.load({str(path)!r}, weights_only=True)"
     if shard is not None:
-        file = f"{f'{stem}-rank'!r} + f'{{torch.distributed.get_rank()}}.pt'"
-        load = f"torch.load({file}, weights_only=True)"
+        start, rest = f"{stem}-rank", "f'{torch.distributed.get_rank()}.pt'"
+        load = f"torch.load({start!r} + {rest}, weights_only=True)"
     if not ours <= held:
         load += ", a dict in the order of the optimizer's parameters"
     elif len(states) == 1:

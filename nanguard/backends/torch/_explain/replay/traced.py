@@ -41,6 +41,7 @@ class StepPlayer(Player):
         super().__init__(plan, setting)
         self.inputs: dict[str, Input] = {}
         self.data: dict[int, torch.Tensor] = {}  # as it was where it met the model
+        self.first_nan: Value | None = None  # among the results of modules and their like
         self._variables, self._arguments = variables, arguments
         self._named: dict[int, str] = {}
 
@@ -78,6 +79,10 @@ class StepPlayer(Player):
         for each in given if meets_model and entry.kind != kinds.BACKWARD else ():
             if each.dim() and not each.requires_grad and len(self.data) < 16:
                 self.data.setdefault(id(each), each)
+        if entry.kind & kinds.OPAQUE and self.first_nan is None:
+            with self.recorder.own_work():
+                values = map(self.recorder.value_of, self.setting.flight.log.arrays_in(result))
+                self.first_nan = next((it for it in values if it and it.stats.nan), None)
         # The trace begins with a batch that is cut from a data set.
         source = self._named.get(id(args[0])) if args else None
         if isinstance(result, torch.Tensor) and not entry.kind & kinds.WRITES:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch import _internals
+from nanguard.backends.torch._arrays import scan_tensors
 from nanguard.backends.torch._arrays.device import capturing
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._protect import optimizer
@@ -21,6 +22,7 @@ from nanguard.backends.torch._protect.by_hand.successors import (
     Shapes,
     Successors,
     Verdict,
+    is_the_scripts_loop,
     shapes_of,
 )
 from nanguard.backends.torch._protect.parameters import leaves_of
@@ -34,6 +36,12 @@ _OVERFLOWED = (
     "an update by hand made float16 weights non-finite. They are restored; momentum that the "
     "script keeps for them is not. From now on, gradients that overflow are zeroed"
 )
+_UNGUARDED = (
+    "tensors that the script differentiates have held NaN in several passes in a row. If they are "
+    "weights, nanguard did not recognise their update and has not protected them; it would guard "
+    "that of a torch.optim optimizer"
+)
+_MOST_WITH_NAN = 5
 _ON_RANKS = (
     "some weights are updated without a torch.optim optimizer. On several ranks, such updates "
     "are not guarded"
@@ -78,6 +86,8 @@ class Passes:
         self._restored = False  # The coming pass is of weights that were non-finite until now.
         self._optimizers = 0, 0
         self._alone, self._beside = _Pace(16, 64), _Pace(3, 1024)
+        self._nested = _Pace(1, 64)
+        self._with_nan: dict[Shapes, int] = {}  # passes in a row, of what is not guarded
 
     def before_backward(self) -> list[list[int]]:
         """The result goes to `after_backward`."""
@@ -131,6 +141,27 @@ class Passes:
             self._run(gate, restored)
             found.update(zip(keys, gate.gradients, strict=True))
         return [found.get(id(each), given) for each, given in zip(inputs, gradients, strict=True)]
+
+    def before_nested_grad(self, inputs: Sequence[torch.Tensor]) -> None:
+        """For gradients that cannot be judged: within a transform, or differentiated in turn."""
+        if self._nested.due() and not capturing():
+            with explain.paused(), self.supervisor.warn_on_error(_LOOKING):
+                from nanguard.backends.torch._internals import tracing
+
+                with tracing.without_transforms():
+                    self._warn_if_dead(list(map(tracing.underlying, inputs)), self._nested)
+
+    def _warn_if_dead(self, tensors: Sequence[torch.Tensor], pace: _Pace) -> None:
+        """The last resort, for an update that is not recognised."""
+        count = self._with_nan.pop(shapes := shapes_of(tensors), 0) + 1
+        found = candidates.unowned(tensors)
+        if self.supervisor.has_said(_UNGUARDED) or not scan_tensors([""] * len(found), found).nan:
+            return
+        if is_the_scripts_loop():
+            self._with_nan[shapes] = count
+            pace.reset()
+            if count == _MOST_WITH_NAN:
+                self.supervisor.say_once(_UNGUARDED, _UNGUARDED)
 
     def _run(self, gate: PassGate, restored: bool) -> None:
         gate.run(explainable=not restored)
@@ -190,6 +221,7 @@ class Passes:
             return None
         verdict = self._successors.judge(tensors, gradients)
         if verdict is Verdict.UNRELATED:
+            self._warn_if_dead(tensors, self._alone)
             return None
         if verdict is Verdict.RESTORED:
             self._restored = True

@@ -44,7 +44,7 @@ class Successors:
 
     def judge(self, tensors: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> Verdict:
         """Takes all that a pass has differentiated, if no pass before has seen any of it."""
-        if any(each.layout != torch.strided for each in gradients) or not _is_the_scripts_loop():
+        if any(each.layout != torch.strided for each in gradients) or not is_the_scripts_loop():
             return Verdict.UNRELATED
         before = self._last.pop(shapes_of(tensors), None)
         values, slopes = (torch.cat(list(map(sample, each))) for each in (tensors, gradients))
@@ -77,7 +77,7 @@ def _is_an_update(move: torch.Tensor, gradient: torch.Tensor) -> bool:
     return count >= _FEWEST_SIGNS and (1 + abs(signs.sum().item()) / count) / 2 >= _SAME_SIGN
 
 
-def _is_the_scripts_loop() -> bool:
+def is_the_scripts_loop() -> bool:
     """A library's solver starts along the gradient too, and would take a zero for convergence."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
