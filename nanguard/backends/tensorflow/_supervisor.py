@@ -114,7 +114,8 @@ class TensorFlowSupervisor(Supervisor):
         stopped = False
         with self.warn_on_error("the check of the last update"):
             try:
-                by_hand.verify(local.eager_pass, all_done=self.automatic)
+                if self.automatic:
+                    by_hand.end_of_writes(local.eager_pass)
             except NonFiniteError:
                 stopped = True
         return super().close() or stopped

@@ -58,7 +58,8 @@ class Draws:
             made: dict[int, Any] = {}
             for place in self._places:
                 if is_drawn_from(source := place.read()) and (again or not is_stand_in(source)):
-                    made.setdefault(id(source), _stand_in_type(type(source))(source, self))
+                    kind: type = type(source)
+                    made.setdefault(id(source), _stand_in_type(kind)(source, self))
                     place.write(made[id(source)])
                     undo.callback(_put_back, place, made[id(source)], source)
             return function(*self._args, **self._kwargs)

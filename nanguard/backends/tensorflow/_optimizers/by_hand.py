@@ -21,13 +21,13 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
-from nanguard.backends.tensorflow._optimizers import dispatch
+from nanguard.backends.tensorflow._optimizers import dispatch, verifying
 from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
-from nanguard.backends.tensorflow._protect.result_gate import ResultGate, gate_for, has_changed
+from nanguard.backends.tensorflow._protect.result_gate import has_changed
 from nanguard.backends.tensorflow._protect.snapshot import size_of
 from nanguard.backends.tensorflow._step import reductions
-from nanguard.backends.tensorflow._step.passes import Backward, Pass, Rewired, in_reach
+from nanguard.backends.tensorflow._step.passes import Backward, Pass, Rewired, Suspect, in_reach
 from nanguard.backends.tensorflow._step.update import Gradients, Update
 from nanguard.backends.tensorflow._step.variables import EAGER, is_inexact, key
 from nanguard.core.scan import scan_arrays
@@ -47,31 +47,11 @@ _SOLVERS = (
 )
 _MOST_LOOKS = 64  # for a raw update, after the gradients of one line
 _WATCHED = 4  # weights; to keep a value makes the next write a copy
-_MOST_UNVERIFIED = 8
 
 # By the keys of their weights, the first of which keeps each alive.
 _targets: weakref.WeakValueDictionary[frozenset[int], ProtectedVariables] = (
     weakref.WeakValueDictionary()
 )
-
-
-@dataclasses.dataclass(eq=False)
-class _Applying:
-    """An eager update by hand. It is verified once it has written each weight."""
-
-    target: ProtectedVariables
-    gate: ResultGate
-    unwritten: set[int]
-    counted: bool  # as a good step, by its gradients
-
-
-@dataclasses.dataclass(eq=False)
-class _Suspect:
-    """Gradients that are not known to train anything. A raw operation shows only by its effect."""
-
-    backward: Backward
-    weights: list[Any]  # a few, or all if the gradients are bad
-    values: list[tf.Tensor]
 
 
 def is_automatic() -> bool:
@@ -122,62 +102,18 @@ def _suspect(found: Pass, backward: Backward, weights: dict[int, Any]) -> None:
                 del watched[_WATCHED:]
             elif log is not None:  # or the write would clear it
                 log.waiting.difference_update(weights)
-            found.unverified.append(_Suspect(backward, watched, EAGER.read(watched)))
-            del found.unverified[:-_MOST_UNVERIFIED]
+            found.suspects.append(Suspect(backward, watched, EAGER.read(watched)))
 
 
-def _begin_verifying(found: Pass, target: ProtectedVariables, counted: bool) -> None:
-    with tracing.log_paused():
-        gate = gate_for(target)
-    if gate is not None:
-        for variable, value in found.written_early.values():
-            gate.keep(variable, value)
-        others = [it for it in found.unverified if getattr(it, "target", None) is not target]
-        found.unverified = [*others, _Applying(target, gate, set(target.places), counted)]
-
-
-def note_write(found: Pass, variable: Any) -> None:
-    """Call before an eager write of the script's."""
-    for each in found.unverified:
-        if isinstance(each, _Applying):
-            each.unwritten.discard(key(variable))
-            if key(variable) not in each.target.places and not variable.trainable:
-                each.gate.keep(variable)
-    # What shows in the open is not a raw operation.
-    found.unverified = [
-        each
-        for each in found.unverified
-        if isinstance(each, _Applying) or key(variable) not in each.backward.keys
-    ]
-
-
-def verify(found: Pass, *, all_done: bool) -> None:
-    """Undoes the eager updates that have ruined their weights. `all_done`: no write is to come."""
+def end_of_writes(found: Pass) -> None:
+    """Call when the next eager pass begins, or the script ends."""
+    verifying.verify(found, all_done=True)
     with shadowed(found, "updating", True):
-        for each in list(found.unverified):
-            if all_done or (isinstance(each, _Applying) and not each.unwritten):
-                found.unverified.remove(each)
-                (_verify if isinstance(each, _Applying) else _look_for_raw_update)(found, each)
+        while found.suspects:
+            _look_for_raw_update(found, found.suspects.popleft())
 
 
-def _verify(found: Pass, update: Any) -> None:
-    target, gate = update.target, update.gate
-    for other in found.unverified:
-        if isinstance(other, _Applying):
-            other.gate.release(gate)
-    if len(update.unwritten) == len(target.places) and not target.written_unseen:
-        return  # The gradients were only added to a sum.
-    if update.unwritten:  # Its end was not seen, so the later writes may be an evaluation's.
-        gate.release()
-    with tracing.log_paused():
-        ruined = gate.undo_if_ruined() if update.counted else ()
-        pending = target.revise(ruined) if ruined else None if update.counted else gate.settle()
-    if pending is not None:
-        found.mending |= pending.kind != "spike" and pending.action != "warn"
-        target.supervisor.report(pending, tracing.logged_step(target.supervisor, []))
-
-
-def _look_for_raw_update(found: Pass, suspect: Any) -> None:
+def _look_for_raw_update(found: Pass, suspect: Suspect) -> None:
     backward, watched, values = suspect.backward, suspect.weights, suspect.values
     weights = _unclaimed(backward)
     known = [it for it in dispatch.all_targets() if not it.places.keys().isdisjoint(backward.keys)]
@@ -200,6 +136,8 @@ def _look_for_raw_update(found: Pass, suspect: Any) -> None:
 def before_write(found: Pass, variable: Any) -> None:
     """Judges the gradients that this write is taken to apply, if they are still waiting."""
     written = key(variable)
+    for suspect in [each for each in found.suspects if written in each.backward.keys]:
+        found.suspects.remove(suspect)  # This is no raw operation.
     related = [each for each in found.backwards if written in each.sources]
     if not related or written in found.judged or _internals.exporting():
         return
@@ -218,7 +156,7 @@ def before_write(found: Pass, variable: Any) -> None:
     elif not exposed:  # Their function has kept the gradients, so only the result can be judged.
         found.judged.update(weights)
         if tf.executing_eagerly():
-            _begin_verifying(found, target_for(weights), counted=False)
+            verifying.begin(found, target_for(weights), counted=False)
     elif tf.executing_eagerly():
         target = target_for(weights)
         in_use = [each for each in related if each is backward or each.sample() is not None]
@@ -286,7 +224,7 @@ def _judge(
     target.outcome = None
     found.mending |= target.tracker.bad_steps > bad_steps and target.tracker.policy.action != "warn"
     if verified and target.tracker.bad_steps == bad_steps:
-        _begin_verifying(found, target, counted=True)
+        verifying.begin(found, target, counted=True)
     return allowed or {k: reductions.map_values(tf.zeros_like, g) for k, g in gradients.items()}
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
-from nanguard.backends.tensorflow._optimizers import by_hand, dispatch
+from nanguard.backends.tensorflow._optimizers import by_hand, dispatch, verifying
 from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._protect.repair import restore_buffers
 from nanguard.backends.tensorflow._step.passes import Pass, passes_of
@@ -36,9 +36,7 @@ def before_writes(found: Pass, variables: Iterable[Any]) -> list[_Kept]:
             by_hand.before_write(found, variable)
         if tf.distribute.has_strategy() or running_replay() is not None:
             continue
-        if found.unverified:
-            with tracing.log_paused():
-                by_hand.note_write(found, variable)
+        verifying.note_write(found, variable)
         if found.mending:
             kept.append((variable, variable.read_value(), _HUGE))
         elif any(key(variable) in each.keys for each in found.backwards):
@@ -57,7 +55,7 @@ def mend(found: Pass, kept: Iterable[_Kept]) -> None:
     with shadowed(found, "updating", True), tracing.log_paused():
         for each in kept:
             side_state.put_back_bad_elements(*each)
-    by_hand.verify(found, all_done=False)
+    verifying.verify(found, all_done=False)
 
 
 def _note_moved_weight(found: Pass, variable: Any) -> None:
@@ -77,8 +75,8 @@ def _is_untaped_statistic(found: Pass, variable: Any) -> bool:
 
 def forget_dropped_batch(found: Pass) -> None:
     """Restores what an eager pass has spoiled, if the script went on without an update."""
-    if found.unverified:
-        by_hand.verify(found, all_done=True)
+    if found.unverified or found.suspects:
+        by_hand.end_of_writes(found)
     if found.origin is not None and found.buffers:
         policies = [each.supervisor.policy for _, each in dispatch.protections()]
         expected = by_hand.enabled() or dispatch.update_expected(found)

@@ -54,6 +54,15 @@ class Rewired(NamedTuple):
     supersede: Callable[[], None]
 
 
+@dataclass(eq=False)
+class Suspect:
+    """Gradients that are not known to train anything. A raw operation shows only by its effect."""
+
+    backward: Backward
+    weights: list[Any]  # a few, or all if the step is bad
+    values: list[tf.Tensor]
+
+
 class Clip(NamedTuple):
     """A call of the overflow-proof clip."""
 
@@ -99,7 +108,8 @@ class Pass:
         self.updating = False  # an optimizer or the guard is writing, and not the script
         self.judged: set[int] = set()  # weights whose update by hand has been judged
         self.rewired: list[Rewired] = []
-        self.unverified: list[Any] = []  # eager updates by hand, or what may turn out to be one
+        self.suspects: deque[Suspect] = deque(maxlen=most)
+        self.unverified: list[Any] = []  # eager updates by hand that are under way
         self.mending = False  # it was bad, and what it makes non-finite is put back
         self.written_early: dict[int, tuple[Any, tf.Tensor]] = {}  # before it was recognised
 
