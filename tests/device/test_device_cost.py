@@ -129,7 +129,7 @@ def test_an_update_that_must_be_verified_takes_few_operators_too(stand_in):
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
 def test_so_does_one_on_several_ranks(stand_in, two_ranks, wrap, clip):
     launches, syncs = added(stand_in, wrap=wrap, clip=clip)
-    assert launches.total() <= 40 + 10 * clip
+    assert launches.total() <= 40
     assert syncs == 1
 
 

@@ -36,7 +36,8 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
 
     `grads` is a tensor or a tree of them. A parameter, or a model, stands for its gradients.
     Returns `grads` and the norm from before, as a float64 tensor. The norm covers the finite
-    elements and cannot overflow; a NaN or Inf stays where it is, for the guard to find.
+    elements and cannot overflow; a NaN or Inf stays where it is, for the guard to find. On a
+    device without nanguard's kernel, it leaves out the whole of a tensor that holds one.
     """
     check_max_norm(max_norm)
     grads = list(grads) if isinstance(grads, Iterator) else grads
@@ -54,7 +55,7 @@ def _clip(leaves: list[Any], max_norm: float) -> torch.Tensor:
     ranks = (ranks_sharing(leaves) or ranks_sharing_flat(leaves)) if in_process_group() else None
     norm = scan.norm if ranks is None else _norm_of_all_shards(scan, ranks)
     if isinstance(norm, torch.Tensor):
-        _multiply_on_device(tensors, (max_norm / norm).clamp(max=1.0))
+        _multiply_on_device(tensors, torch.div(float(max_norm), norm).clamp(max=1.0))
         return norm
     if norm > max_norm:
         multiply(tensors, float(max_norm) / norm)
@@ -65,7 +66,8 @@ def _norm_of_all_shards(scan: Scan, ranks: Ranks) -> torch.Tensor | float:
     if isinstance(scan, ScanResult):
         return ranks.total_norm([row[0] for row in ranks.gather([scan.norm])])
     norms = ranks.gather_tensor(scan.norm.reshape(1))
-    return torch.linalg.vector_norm(norms) / ranks.replicas**0.5
+    total = torch.linalg.vector_norm(norms)
+    return total if ranks.replicas == 1 else total / ranks.replicas**0.5
 
 
 def multiply(tensors: Sequence[torch.Tensor], factor: float) -> None:

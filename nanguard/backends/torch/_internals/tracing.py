@@ -22,7 +22,6 @@ if not versions.CAN_TRACE:
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
-COMPILED_CALL = "compile_wrapper"  # by name: it is made anew for each compiled function
 
 _PLUMBING = frozenset(
     {

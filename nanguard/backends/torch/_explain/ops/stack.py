@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nanguard.backends.torch._internals import tracing as internals
-from nanguard.backends.torch._internals.flight import FUNCTION_APPLY
+from nanguard.backends.torch._internals.flight import FUNCTION_APPLY, runs_compiled_function
 from nanguard.core.sites import Site, is_user_file, site_among
 
 _TORCH = Path(torch.__file__).parent
@@ -71,7 +71,7 @@ def read_stack(start: FrameType | None, outer: Sequence[tuple[str, int, str]] = 
         else:
             stack.optimizer |= kind == _OPTIMIZER
             stack.checkpoint |= kind == _CHECKPOINT
-            stack.compiled |= code.co_name == internals.COMPILED_CALL
+            stack.compiled |= kind == _COMPILER and runs_compiled_function(frame)
         frame = frame.f_back
     stack.site = stack.site or _site(installed)
     return stack
