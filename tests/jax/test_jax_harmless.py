@@ -98,6 +98,45 @@ def test_an_update_outside_the_call_of_its_gradients_is_guarded(seen, messages, 
     assert "not held back" in messages()[-1]
 
 
+@pytest.mark.parametrize("compile_", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_a_bad_first_update_by_hand_is_taken_back(installed, compile_):
+    gradient = compile_(jax.grad(loss_fn))
+
+    def fit(params, batches):
+        for x in batches:
+            params = {"w": params["w"] - 0.1 * gradient(params, x)["w"]}
+        return params
+
+    # The second batch meets the spoiled weights, and is lost too.
+    found = fit(jax.device_get(weights()), [batch(9, 5), batch(8), *CLEAN])
+    assert_same(found, fit(weights(), CLEAN))
+    assert [(each.step, each.diagnosis.rows) for each in installed] == [(0, [5])]
+
+
+def test_a_total_that_takes_a_skipped_loss_is_named(seen, messages):
+    tx = optax.sgd(0.1)
+    step, state, total = jax.jit(make_step(tx)), (weights(), tx.init(weights())), 0.0
+    for x in SPOILED:
+        *state, loss = step(*state, x)
+        total += loss
+    assert "the script's `total` has not been finite" in messages()[-1]
+
+
+def test_an_evaluation_is_known_by_what_it_computes(seen):
+    tx = optax.sgd(0.1)
+    state = weights(), tx.init(weights())
+    score = jax.jit(lambda params, x: loss_fn(params, x))
+    spread = jax.jit(lambda params, x: x.mean())
+    score(state[0], batch(0))
+    params, _ = train(jax.jit(make_step(tx)), state, CLEAN)
+    spread(params, batch(0, 1))
+    score(params, batch(0))
+    assert seen == []
+    score(params, batch(0, 1))
+    score(params, batch(0))
+    assert [each.action for each in seen] == ["warn"]
+
+
 def test_gradients_that_train_nothing_are_left_alone(seen):
     saliency = jax.jit(jax.grad(loss_fn, argnums=1))
     attack = jax.jit(lambda x: x + 0.1 * jnp.sign(jax.grad(loss_fn, argnums=1)(weights(), x)))

@@ -62,6 +62,8 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.gradient_calls: deque[GradientCall] = deque(maxlen=_KEPT_GRADIENT_CALLS)
+        # By optimizer, the last call whose gradients may turn out to have been applied by hand.
+        self.unguarded_gradients: dict[ProtectedOptimizer, Any] = {}
         self.last_updates: list[UpdateCall] = []
         self.last_unpaired: dict[int, tuple[int, weakref.ref[Any]]] = {}  # results, by id
 

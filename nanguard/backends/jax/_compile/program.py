@@ -71,6 +71,7 @@ class Program:
         self.name, self.result_names = parameters["name"], result_names(parameters["jaxpr"])
         self.only_zeroes = not self.carries_weights and any(g.tag.hand_written for g in gates)
         self.unguarded = False  # its guarded form could not be traced
+        self.evaluates = False  # a NaN among its scalar results is worth a warning
         self.loses_results = False  # the script donates them elsewhere before its next step
         self.checked_losses = checked_losses(plan)
         self.may_raise = markers.CHECK in markers_in(parameters["jaxpr"])

@@ -56,16 +56,21 @@ def runner_for(
     # A jaxpr of "high" types comes here again once JAX has lowered them to arrays.
     if _versions.is_high(jaxpr):
         return None
+    evaluates = False
     if markers.ACTIVE.isdisjoint(markers_in(jaxpr)):
-        wanted = JaxSupervisor.installed is not None and not (thread.in_own_call or replaying())
-        if not wanted or (jaxpr not in _programs and not is_evaluation(parameters, args)):
+        if JaxSupervisor.installed is None or thread.in_own_call or replaying():
             return None
+        if jaxpr not in _programs:
+            evaluates = is_evaluation(parameters, args)
+            if not evaluates and markers.CHECK not in markers_in(jaxpr):
+                return None
     known = _programs.setdefault(jaxpr, {})
     key = tuple(map(parameters.__getitem__, _JIT_OPTIONS))
     if key not in known:
         known[key] = None
         try:
             known[key] = made = Program(parameters)
+            made.evaluates = evaluates
             remember_call(made, parameters, call)
             label_arguments(made, args)
         except Exception as error:
@@ -129,7 +134,9 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
         return _after_gradients(program, args, results, record)
 
     thread.gradient_calls.clear()
-    thread.updates_made += not program.only_zeroes
+    if not program.only_zeroes:
+        thread.updates_made += 1
+        thread.unguarded_gradients.clear()
     call = calls.Call(program, head, args, earlier, results, record)
     call.spoiled = spoiled
     if fed_back or _must_wait(program, earlier):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,36 +12,50 @@ import jax
 import numpy as np
 
 from nanguard.backends.jax import _versions
-from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.graph import markers_in
+from nanguard.backends.jax._compile.graph import ancestors, inline
 from nanguard.backends.jax._compile.pairs import dotted
 from nanguard.backends.jax._compile.program import Program
 from nanguard.backends.jax._explain.failure import EvaluationReplay, explain_failure
 from nanguard.backends.jax._hooked.calls import Unread
 from nanguard.backends.jax._leaves import is_deleted, is_inexact
-from nanguard.backends.jax._protect.optimizer import Model
+from nanguard.backends.jax._protect.transform import is_model
 from nanguard.backends.jax._thread import own_calls
 from nanguard.core.measurements import Measurements, Role, scalar_faults
 from nanguard.guard.supervisor import Supervisor
 
 _NAMES = re.compile(r"(^|_)(eval(uate|uation)?|val(id(ate|ation)?)?|test)(_|$)")
-_OF_RESULTS = re.compile(f"{_NAMES.pattern}|loss|metric")
-_IN_KERAS = re.compile(r"[/\\](keras[/\\]src|integrations[/\\]keras)[/\\]")
+# Keras's integration sees its logs. The others have no evaluations, only arithmetic.
+_IN_LIBRARY = re.compile(r"[/\\](keras[/\\]src|integrations[/\\]keras|jax[/\\]_src|optax)[/\\]")
+_SUMS = ("reduce_sum", "scan")
 _OF_WEIGHTS = re.compile(r"(^|[._])(params?|parameters|model|net|weights|variables)\b")
 
 
 def is_evaluation(parameters: dict[str, Any], args: Sequence[Any]) -> bool:
-    """Whether a function holds a check, or sums up a model: by its name, or as it takes weights
-    that have just been trained. Any other keeps JAX's fast dispatch."""
+    """Whether a function is named as one, or sums up what a model makes of other data.
+
+    Any other keeps JAX's fast dispatch.
+    """
     jaxpr = parameters["jaxpr"]
-    if markers.CHECK in markers_in(jaxpr):
-        return True
     if len(args) < 2 or not any(is_inexact(each) and not each.shape for each in jaxpr.out_avals):
         return False
-    if _IN_KERAS.search(jaxpr.jaxpr.debug_info.func_src_info):  # whose integration sees its logs
+    if _IN_LIBRARY.search(jaxpr.jaxpr.debug_info.func_src_info):
         return False
-    name = parameters["name"]
-    return bool(_NAMES.search(name) or (_OF_RESULTS.search(name) and Model.known(args)))
+    if _NAMES.search(parameters["name"]):
+        return True
+    taken, given = (
+        Counter(each.shape for each in avals if is_inexact(each))
+        for avals in (jaxpr.in_avals, jaxpr.out_avals)
+    )
+    # A function that returns the weights too is an update, or a step of an environment.
+    if not is_model(taken) or is_model(given):
+        return False
+    graph = inline(jaxpr)
+    sources = ancestors(slot for slot in graph.outs if is_inexact(slot.aval) and not slot.shape)
+    return is_model(Counter(slot.shape for slot in graph.ins if slot in sources)) and any(
+        node.op in _SUMS and any(math.prod(slot.shape) > 1 for slot in node.ins)
+        for node in graph.nodes
+        if not sources.isdisjoint(node.outs)
+    )
 
 
 class Evaluation(Unread):
@@ -73,7 +89,7 @@ class Evaluation(Unread):
             for at, value in values.items()
             if np.isnan(value) or (np.isinf(value) and (len(values) == 1 or "loss" in names[at]))
         ]
-        if bad and supervisor.trackers and _OF_RESULTS.search(self.program.name):
+        if bad and supervisor.trackers and self.program.evaluates:
             faults = [
                 fault
                 for at in bad

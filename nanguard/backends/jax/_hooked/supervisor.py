@@ -13,6 +13,7 @@ from nanguard.backends.jax._hooked.watch import WatchedStep, judge_again
 from nanguard.backends.jax._moments import DIFFERENTIATING, GUARDING
 from nanguard.backends.jax._protect.by_hand import guard_if_training
 from nanguard.backends.jax._protect.gradients import automatic, marking_gradients
+from nanguard.backends.jax._protect.script_variables import JaxReader
 from nanguard.backends.jax._protect.transform import GuardedTransform
 from nanguard.backends.jax._protect.update import Operands, UpdateTag
 from nanguard.backends.jax._supervisor import JaxSupervisor
@@ -24,6 +25,8 @@ from nanguard.guard.step import replaying
 
 
 class HookedSupervisor(JaxSupervisor):
+    variable_reader = JaxReader()
+
     def start(self) -> None:
         super().start()
         automatic.start(GuardedTransform(self, "written by hand", automatic=True).gradients)
@@ -31,6 +34,7 @@ class HookedSupervisor(JaxSupervisor):
     def dismiss(self) -> None:
         super().dismiss()
         automatic.stop()
+        thread.unguarded_gradients.clear()
 
     def hold(self, *holders: object) -> None:
         for holder in holders:

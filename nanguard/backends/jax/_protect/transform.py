@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,14 @@ from nanguard.backends.jax._thread import thread
 from nanguard.core.sites import current_site
 from nanguard.guard.supervisor import Supervisor
 from nanguard.patching.tracebacks import hide_own_frames
+
+_transforms: weakref.WeakSet[GuardedTransform] = weakref.WeakSet()
+
+
+def is_model(shapes: Counter[tuple[int, ...]]) -> bool:
+    """Whether arrays of these shapes can hold all the weights that some optimizer trains."""
+    known = (key[1] for each in list(_transforms) for key in each.signatures())
+    return any(each and not Counter(each) - shapes for each in known)
 
 
 class UpdateSupervisor(Supervisor):
@@ -47,6 +57,11 @@ class GuardedTransform:
         self._supervisor = supervisor
         self._automatic = automatic
         self._optimizers: dict[Any, ProtectedOptimizer] = {}
+        _transforms.add(self)
+
+    def signatures(self) -> list[tuple[tuple[str, ...], Shapes]]:
+        """The names and shapes of each model that it was started for, or has updated."""
+        return [*self._models, *(key for key, it in list(self._optimizers.items()) if it.has_run)]
 
     def init(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         names, leaves = named_leaves(args[0] if args else kwargs.get("params"))
