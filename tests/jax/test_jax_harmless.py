@@ -113,6 +113,73 @@ def test_a_bad_first_update_by_hand_is_taken_back(installed, compile_):
     assert [(each.step, each.diagnosis.rows) for each in installed] == [(0, [5])]
 
 
+def per_example(params, x):
+    return jax.vmap(jax.grad(loss_fn), (None, 0))(params, x[:, None])["w"].mean(axis=0)
+
+
+def accumulated(params, x):
+    def add(total, part):
+        return total + jax.grad(loss_fn)(params, part)["w"], None
+
+    return jax.lax.scan(add, jnp.zeros(4), x.reshape(2, 4, 4))[0]
+
+
+@pytest.mark.parametrize("pool", [per_example, accumulated])
+def test_an_update_by_hand_of_pooled_gradients_is_guarded(seen, pool):
+    @jax.jit
+    def step(params, velocity, x):
+        velocity = 0.9 * velocity + pool(params, x)
+        return {"w": params["w"] - 0.1 * velocity}, velocity, None
+
+    start = weights(), jnp.zeros(4)
+    assert_same(train(step, start, SPOILED), train(step, start, CLEAN))
+    assert [each.step for each in seen] == [1]
+
+
+def test_an_update_by_hand_under_pmap_is_guarded(seen):
+    def update(w, x):
+        return w - 0.1 * jax.lax.pmean(jax.grad(loss_fn)({"w": w}, x)["w"], "devices")
+
+    assert (jax.pmap(update, "devices")(np.ones((1, 4), "f"), batch(0, 5)[None]) == 1).all()
+    assert len(seen) == 1
+
+
+def test_a_sampler_may_reject_its_own_nan(seen):
+    @jax.jit
+    def move(w, x):
+        def drift(carry, _):
+            at, speed = carry
+            return (at + speed, speed - jax.grad(loss_fn)({"w": at}, x)["w"]), None
+
+        end = jax.lax.scan(drift, (w, jnp.ones(4)), length=2)[0][0]
+        return jnp.where(jnp.isfinite(end).all(), end, w)
+
+    move(jnp.ones(4), batch(0, 5))
+    assert seen == []
+
+
+def test_an_update_inside_a_custom_derivative_runs_and_is_named(seen, messages):
+    tx = optax.sgd(0.1)
+    solve = jax.custom_jvp(lambda w, x: make_step(tx)(w, tx.init(w), x)[0])
+    solve.defjvp(lambda primals, tangents: (solve(*primals), tangents[0]))
+    assert_same(jax.jit(solve)(weights(), batch(0, 5)), weights())
+    assert "not reported" in messages()[0]
+    jax.jit(jax.checkpoint(make_step(tx)))(weights(), tx.init(weights()), batch(0, 5))
+    assert len(seen) == 1
+
+
+def test_what_a_script_forbids_itself_does_not_bind_the_guard(seen):
+    tx = optax.sgd(0.1)
+    step, state = jax.jit(make_step(tx)), (weights(), tx.init(weights()))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        state = train(step, state, CLEAN)
+        with jax.no_tracing(True):
+            train(step, state, SPOILED)
+            with pytest.raises(RuntimeError, match="no_tracing"):
+                step(*state, batch(0)[:3])
+    assert [each.step for each in seen] == [4]
+
+
 def test_a_total_that_takes_a_skipped_loss_is_named(seen, messages):
     tx = optax.sgd(0.1)
     step, state, total = jax.jit(make_step(tx)), (weights(), tx.init(weights())), 0.0

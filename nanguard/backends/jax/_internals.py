@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -106,6 +107,28 @@ class InputTypes:
                 t if type(a) is ArrayImpl else infer(fun, debug, [a])[0] for a, t in pairs
             )
         return avals
+
+
+class TracingBan:
+    """Stands in for the setting `no_tracing`, and asks a hook while that is on."""
+
+    def __init__(self, setting: Any, hook: Callable[..., bool]) -> None:
+        self._setting, self._hook = setting, hook
+
+    @property
+    def value(self) -> bool:
+        return self._setting.value and self._hook(lambda _: True, sys._getframe(1).f_code.co_name)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._setting(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._setting, name)
+
+
+def on_tracing_ban(is_banned: Callable[[str], bool], asker: str) -> bool:
+    """JAX asks once where its Python dispatch begins, and again where it really traces."""
+    return asker != "cache_miss" and is_banned(asker)
 
 
 def on_lower(lower: Any, traced: Any, /, **options: Any) -> Any:

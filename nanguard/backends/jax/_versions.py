@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -23,6 +23,7 @@ RELEASES = Releases("JAX", jax.__version__, (0, 4, 30), (0, 12))
 OLDEST_HOOKED = (0, 6)
 
 CALLS = ("jit", "pjit", "closed_call")  # It was `pjit` until 0.7.
+CHECKPOINTS = ("checkpoint", "remat2")
 # What `grad` calls. Until 0.10, `vjp` was a wrapper around it.
 VJP = "_vjp" if hasattr(api, "_vjp") else "vjp"
 
@@ -185,10 +186,46 @@ def outside_any_trace() -> contextlib.AbstractContextManager[object]:
     return core.eval_context()
 
 
-def transfers_allowed() -> contextlib.AbstractContextManager[object]:
-    """Lets the guard's few numbers pass where the script has forbidden implicit transfers."""
-    guarded = config.transfer_guard_host_to_device.value, config.transfer_guard_device_to_host.value
-    return jax.transfer_guard("allow") if any(guarded) else contextlib.nullcontext()
+# With these settings a script forbids things to its own code. Each has the values that allow all.
+_RESTRICTIONS = [
+    (getattr(config, name), allowing)
+    for name, allowing in {
+        "transfer_guard_host_to_device": ("allow", None),
+        "transfer_guard_device_to_host": ("allow", None),
+        "transfer_guard_device_to_device": ("allow", None),
+        "numpy_rank_promotion": ("allow",),
+        "numpy_dtype_promotion": ("standard",),
+        "no_tracing": (False,),
+    }.items()
+    if hasattr(config, name)
+]
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def unrestricted() -> contextlib.AbstractContextManager[object]:
+    """A context for the guard's own work, which may transfer, promote and trace."""
+    strict = [(it, allowing[0]) for it, allowing in _RESTRICTIONS if it.value not in allowing]
+    return _with_values(strict) if strict else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _with_values(settings: list[tuple[Any, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for setting, value in settings:
+            stack.enter_context(setting(value))
+        yield
+
+
+def on_mesh_of(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Where types name a mesh that the script has not set, new arrays must name it too."""
+    typed = (typeof(each) if isinstance(each, jax.core.Tracer) else each for each in values)
+    meshes = (getattr(getattr(each, "sharding", None), "mesh", None) for each in typed)
+    mesh = next((each for each in meshes if getattr(each, "explicit_axes", ())), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return _AS_IT_IS
+    if not isinstance(mesh, jax.sharding.Mesh):
+        return jax.sharding.use_abstract_mesh(mesh)
+    return (getattr(jax, "set_mesh", None) or vars(jax.sharding)["use_mesh"])(mesh)
 
 
 def revive(donated: Any, value: Any) -> None:

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from nanguard.backends.jax import _internals, _versions
-from nanguard.backends.jax._compile.markers import CHECK, LEAVE, OPTIMIZER, marker
+from nanguard.backends.jax._compile.markers import ACTIVE, CHECK, LEAVE, OPTIMIZER, marker
 
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 _UNSET: Any = object()
@@ -125,7 +125,9 @@ def _splice(jaxpr: Any, ins: list[Slot], callers: tuple[Any, ...], nodes: list[N
 
     for eqn in bare.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in _versions.CALLS and not _pins_shardings(eqn):
+        # No derivative follows, so a checkpoint only hides the markers in it.
+        hides = eqn.primitive.name in _versions.CHECKPOINTS and markers_of(eqn) & ACTIVE
+        if hides or (eqn.primitive.name in _versions.CALLS and not _pins_shardings(eqn)):
             results = _splice(bodies_of(eqn)[0], operands, (eqn, *callers), nodes)
         else:
             node = Node(eqn, operands, callers)

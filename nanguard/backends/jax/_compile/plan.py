@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nanguard.backends.jax import _versions
-from nanguard.backends.jax._compile import markers, tentative
+from nanguard.backends.jax._compile import markers, pooled, tentative
 from nanguard.backends.jax._compile.graph import (
     Graph,
     Node,
@@ -115,6 +115,9 @@ def _plan(
     }
     inner = {node: _outer_pairs(node, plans) for node, plans in bodies.items()}
     returned = tentative.returned_gradients(graph)
+    if not beside:
+        idle = [node for node, plans in bodies.items() if not any(p.all_gates() for p in plans)]
+        pooled.mark_pooled(graph, idle)
     tentative.drop_unapplied(graph, lambda: find_pairs(graph, inner, names, carries), beside)
     pairs = find_pairs(graph, inner, names, carries)
     gates = {node: _gate(node) for node in graph.nodes if node.kind == markers.LEAVE}

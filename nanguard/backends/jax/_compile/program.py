@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
-from nanguard.backends.jax._compile.graph import markers_in
+from nanguard.backends.jax._compile.graph import Node, markers_in, markers_of
 from nanguard.backends.jax._compile.pairs import CARRY, WEIGHT, dotted
 from nanguard.backends.jax._compile.plan import JaxprPlan, checked_losses, plan_step, result_names
 from nanguard.backends.jax._compile.rewrite import GuardCarry, Rewriter
@@ -73,6 +74,11 @@ class Program:
         self.unguarded = False  # its guarded form could not be traced
         self.evaluates = False  # a NaN among its scalar results is worth a warning
         self.loses_results = False  # the script donates them elsewhere before its next step
+        # Where an update is, that no gate reaches.
+        self.hidden_in = next(
+            (n.op for p in plan.walk() for n in p.graph.nodes if _hides_update(n, p)), None
+        )
+        self.trains_refs = bool(self.losses) and not gates and any(map(_writes_floats, nodes))
         self.checked_losses = checked_losses(plan)
         self.may_raise = markers.CHECK in markers_in(parameters["jaxpr"])
         # Whether a skip returns the state as it came, which then need not be kept for a replay.
@@ -204,13 +210,11 @@ class Program:
     def _compile(self, parameters: dict[str, Any]) -> Any:
         def guarded(head: Any, earlier: Any, *args: Any) -> Any:
             try:
-                carry, results = self.rewriter.run(self.plan, self.open(head, earlier), args)
+                with _versions.on_mesh_of(args):
+                    carry, results = self.rewriter.run(self.plan, self.open(head, earlier), args)
+                    return *results, _packed(carry)
             except Exception as error:
                 raise RewriteError(repr(error)) from error
-            totals = jnp.append(carry.losses.sum(axis=0), carry.scale).astype(jnp.float32)
-            parts = [totals, jnp.int32(carry.notes), *jax.tree.leaves(carry.journals)]
-            bits = [jax.lax.bitcast_convert_type(each, jnp.int32).ravel() for each in parts]
-            return *results, jnp.concatenate(bits)
 
         def placements(side: str) -> list[Any]:
             given = zip(parameters[f"{side}_layouts"], parameters[f"{side}_shardings"], strict=True)
@@ -224,6 +228,25 @@ class Program:
             donate_argnums=[2 + at for at in self.donated],
             compiler_options=dict(parameters["compiler_options_kvs"]),
         )
+
+
+def is_guarded_form(jaxpr: Any) -> bool:
+    """Whether a `Program` has traced this. It keeps the markers that no gate reaches."""
+    return __file__ in jaxpr.jaxpr.debug_info.func_src_info
+
+
+def _packed(carry: GuardCarry) -> Any:
+    totals = jnp.append(carry.losses.sum(axis=0), carry.scale).astype(jnp.float32)
+    parts = [totals, jnp.int32(carry.notes), *jax.tree.leaves(carry.journals)]
+    return jnp.concatenate([jax.lax.bitcast_convert_type(p, jnp.int32).ravel() for p in parts])
+
+
+def _hides_update(node: Node, plan: JaxprPlan) -> bool:
+    return not node.kind and node not in plan.bodies and markers.OPTIMIZER in markers_of(node.eqn)
+
+
+def _writes_floats(node: Node) -> bool:
+    return node.op in ("swap", "addupdate") and is_inexact(node.ins[1].aval)
 
 
 def _placement(layout: Any, sharding: Any) -> Any:

@@ -9,6 +9,7 @@ from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Graph, Node, Slot, ancestors, markers_of
 from nanguard.backends.jax._compile.operations import COPIES, ELEMENTWISE
 from nanguard.backends.jax._compile.pairs import Pair
+from nanguard.backends.jax._compile.pooled import origin
 from nanguard.backends.jax._protect.update import UpdateTag
 
 
@@ -55,7 +56,7 @@ def _gradients_of(node: Node) -> list[Slot]:
 
 def _trains(graph: Graph, node: Node, pairs: list[Pair]) -> bool:
     # A sampler's leapfrog step also adds gradients to its state, but not where it took them.
-    weights = set(node.params["tag"].split(node.ins).params)
+    weights = set(map(origin, node.params["tag"].split(node.ins).params))
     moved = [graph.outs[p.new] for p in pairs if p.owner is node and graph.ins[p.old] in weights]
     return bool(moved) and not (len(weights) == 1 and _perturbs(node, moved[0]))
 
@@ -78,7 +79,9 @@ def _bypass(graph: Graph, leaves: list[Node]) -> None:
     gone: set[Node | None] = set()
     for node in leaves:
         source.update(zip(node.outs, _gradients_of(node), strict=True))
-        gone.update((node, node.ins[0].maker))  # which is its ENTER
+        gone.add(node)
+        if (enter := node.ins[0].maker) is not None and enter.kind == markers.ENTER:
+            gone.add(enter)
     if gone:
         graph.nodes[:] = [node for node in graph.nodes if node not in gone]
         for slots in (graph.outs, *(node.ins for node in graph.nodes)):

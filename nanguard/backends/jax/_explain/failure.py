@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile.graph import CALLBACKS, Node, calls_back
 from nanguard.backends.jax._compile.plan import JaxprPlan
 from nanguard.backends.jax._explain.replay import Replayer, arguments_for, usable
@@ -87,7 +86,7 @@ def explain_failure(
     if not ("callback" in str(error).lower() and supervisor.policy.replay and usable(args)):
         return
     finder = _CheckFinder(plan)
-    with supervisor.warn_on_error("the diagnosis"), own_calls(), jax.transfer_guard("allow"):
+    with supervisor.warn_on_error("the diagnosis"), own_calls(), _versions.unrestricted():
         slow = f"looking for a NaN behind the error, for {limits.TIME_LIMIT:g} seconds at most"
         with contextlib.suppress(ReplayEnd, limits.Abandoned), limits.limited(lambda: say(slow)):
             finder.evaluate(plan.graph, arguments_for(finder, plan, args), Place())
@@ -115,7 +114,7 @@ class EvaluationReplay(Replayable):
 
     def replay(self) -> Trace | None:
         replayer, roles = Replayer(None, self.plan), dict.fromkeys(self.weights, "parameter")
-        with contextlib.suppress(ReplayEnd):
+        with contextlib.suppress(ReplayEnd), _versions.on_mesh_of(self.args):
             leaves = arguments_for(replayer, self.plan, self.args, roles)
             results = replayer.evaluate(self.plan.graph, leaves, Place())
             for at in self.bad:

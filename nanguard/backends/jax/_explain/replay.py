@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Node, bodies_of, inline, is_output, writes
 from nanguard.backends.jax._compile.pairs import BUFFER, MOMENT, WEIGHT, dotted
@@ -115,7 +116,7 @@ class ProgramReplay(Replayable):
     def replay(self) -> Trace | None:
         if self._arose_earlier():
             return _replay_gradient_calls(self._repeatable())
-        with jax.debug_nans(False), jax.debug_infs(False):
+        with jax.debug_nans(False), jax.debug_infs(False), _versions.on_mesh_of(self.args):
             trace = self._replay_bad_step()
         if trace is not None and self.saw_later_data:
             trace.inexact = "which read the step's NumPy arguments one step later"
@@ -206,8 +207,8 @@ def surviving_arguments(call: StepCall) -> Batch:
 
 
 def usable(args: Sequence[Any]) -> bool:
-    """Not donated, and all in this process."""
-    lost = (each is None or is_deleted(each) for each in args)
+    """Not donated, no `jax.Ref` that the step may have written to, and all in this process."""
+    lost = (it is None or is_deleted(it) or type(it).__name__.endswith("Ref") for it in args)
     return not any(lost) and all(getattr(each, "is_fully_addressable", True) for each in args)
 
 

@@ -122,7 +122,7 @@ class Call(Unread):
         if self._late:
             program.note_late_read(self.results)
         try:
-            with _versions.transfers_allowed():
+            with _versions.unrestricted():
                 record = program.read(self._record)
         except Exception as error:
             explain_failure(program.supervisors[0], program.plan, self._args, error)
@@ -135,7 +135,7 @@ class Call(Unread):
             update.healthy = not found
             incidents += [(update.optimizer, pending) for pending in found]
         if incidents:
-            with jax.transfer_guard("allow"), _versions.outside_any_trace():
+            with _versions.unrestricted(), _versions.outside_any_trace():
                 self._recover(incidents)
 
     def _read(
@@ -249,6 +249,6 @@ def note_weights(optimizer: ProtectedOptimizer, program: Program, args: Sequence
     if weights and all(isinstance(w, jax.Array) and not w.is_deleted() for w in weights.values()):
         with (
             optimizer.supervisor.warn_on_error("the scan of the weights"),
-            jax.transfer_guard("allow"),
+            _versions.unrestricted(),
         ):
             optimizer.tracker.baseline.dead_weights(scan_arrays([*weights], [*weights.values()]))

@@ -13,7 +13,7 @@ from nanguard.backends.jax import _internals, _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import markers_in
 from nanguard.backends.jax._compile.pairs import dotted
-from nanguard.backends.jax._compile.program import Program, RewriteError
+from nanguard.backends.jax._compile.program import Program, RewriteError, is_guarded_form
 from nanguard.backends.jax._compile.rewrite import covers
 from nanguard.backends.jax._explain.failure import explain_failure
 from nanguard.backends.jax._explain.labels import label_arguments
@@ -64,6 +64,8 @@ def runner_for(
             evaluates = is_evaluation(parameters, args)
             if not evaluates and markers.CHECK not in markers_in(jaxpr):
                 return None
+    elif is_guarded_form(jaxpr):
+        return None
     known = _programs.setdefault(jaxpr, {})
     key = tuple(map(parameters.__getitem__, _JIT_OPTIONS))
     if key not in known:
@@ -73,8 +75,9 @@ def runner_for(
             made.evaluates = evaluates
             remember_call(made, parameters, call)
             label_arguments(made, args)
+            _say_what_is_left_out(made)
         except Exception as error:
-            _give_up(markers.OPTIMIZER in markers_in(jaxpr), error)
+            _give_up(markers.OPTIMIZER in markers_in(jaxpr), False, error)
     program = known[key]
     return None if program is None or program.unguarded else functools.partial(_call, program)
 
@@ -118,11 +121,12 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
     head = program.head(losses)
     was_own, thread.in_own_call = thread.in_own_call, True
     try:
-        with _versions.transfers_allowed():
+        with _versions.unrestricted():
             *results, record = program.run(head, loss_on_device, *args)
     except RewriteError as error:
         program.unguarded = True
-        _give_up(bool(optimizers), error.__cause__ or error)
+        firm = any(not gate.tag.tentative for gate in program.plan.all_gates())
+        _give_up(firm, bool(optimizers), error.__cause__ or error)
         return None
     except Exception as error:
         if (supervisor := _supervisor_of(program)) is not None:
@@ -228,17 +232,33 @@ def _supervisor_of(program: Program) -> Supervisor | None:
     return next(iter(program.supervisors), JaxSupervisor.installed)
 
 
-def _give_up(updates: bool, error: BaseException) -> None:
-    """JAX then runs the function as it is, where each update still withholds itself if bad."""
-    if not updates:
-        return
-    say(
-        printable(
-            f"a step could not be compiled with its checks ({type(error).__name__}: "
-            f"{str(error)[:300]}). Its bad updates are skipped, but they are not reported, and "
-            "other state is not put back; protection goes on"
+def _say_what_is_left_out(program: Program) -> None:
+    supervisor = _supervisor_of(program)
+    if supervisor is not None and program.hidden_in:
+        supervisor.say_once(
+            "hidden",
+            f"an optimizer runs inside a {program.hidden_in} in {program.name}. Its bad updates "
+            "are skipped, but they are not reported, and other state is not put back",
         )
-    )
+    if supervisor is not None and program.trains_refs:
+        supervisor.say_once(
+            "refs",
+            f"{program.name} takes gradients and writes to a jax.Ref. If that is an update written "
+            "by hand, it is not protected; one by optax is",
+        )
+
+
+def _give_up(has_optimizer: bool, has_gates: bool, error: BaseException) -> None:
+    """JAX then runs the function as it is, where an optimizer still withholds a bad update."""
+    outcome = "Its update is written by hand, and is not protected"
+    if has_optimizer:
+        outcome = (
+            "Its bad updates are skipped, but they are not reported, and other state is not put "
+            "back; protection goes on"
+        )
+    if has_optimizer or has_gates:
+        reason = f"{type(error).__name__}: {str(error)[:300]}"
+        say(printable(f"a step could not be compiled with its checks ({reason}). {outcome}"))
 
 
 def _gradient_calls_for(optimizers: list[ProtectedOptimizer]) -> list[GradientCall]:

@@ -74,7 +74,7 @@ class Evaluation(Unread):
         alive = {at: each for at, each in self._scalars.items() if not is_deleted(each)}
         try:
             jax.block_until_ready([each for each in self._last if not is_deleted(each)])
-            with _versions.transfers_allowed():
+            with _versions.unrestricted():
                 values = {
                     at: float(np.asarray(each.addressable_data(0)).real)
                     for at, each in alive.items()
@@ -96,7 +96,7 @@ class Evaluation(Unread):
                 for fault in scalar_faults(Role.CHECK, names[at] or "its result", values[at])
             ]
             source = EvaluationReplay(plan, self._args, bad, self._weights())
-            with own_calls(), jax.transfer_guard("allow"), _versions.outside_any_trace():
+            with own_calls(), _versions.unrestricted(), _versions.outside_any_trace():
                 headline = f"the result of {self.program.name} is not finite"
                 supervisor.notice(headline, Measurements(faults=faults), source)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -25,6 +26,11 @@ def probe() -> None:
 
 def _fresh_jit() -> Any:
     return jax.jit(lambda x: x + 1)
+
+
+def _probe_tracing_ban() -> None:
+    with jax.no_tracing(True), contextlib.suppress(RuntimeError):
+        _fresh_jit()(0.0)
 
 
 def _probe_loss_scale() -> None:
@@ -75,6 +81,14 @@ PATCHES = table(
         "A guarded step goes through JAX's Python dispatch, which would type its state each time.",
         lambda: _fresh_jit()(0.0),
         optional=True,
+    ),
+    Patch(
+        "jax._src.config:no_tracing",
+        _internals.on_tracing_ban,
+        GUARDING,
+        "`jax.no_tracing` would take the Python dispatch of a guarded step for a new trace.",
+        _probe_tracing_ban,
+        wrap=_internals.TracingBan,
     ),
     Patch(
         "jax.stages:Traced.lower",

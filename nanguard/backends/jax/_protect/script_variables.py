@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard.backends.jax import _versions
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.guard.side_state.variables import VariableReader
 
@@ -23,5 +24,5 @@ class JaxReader(VariableReader):
             return super().is_finite(value)
         if value.ndim or not is_inexact(value) or value.is_deleted():
             return None
-        with jax.transfer_guard("allow"):
+        with _versions.unrestricted():
             return bool(np.isfinite(np.asarray(value.addressable_data(0))))

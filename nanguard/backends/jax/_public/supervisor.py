@@ -57,10 +57,15 @@ class PublicSupervisor(UpdateLog):
         thread.loss_scale = scale
 
     def enter(self, tag: UpdateTag, operands: Sequence[Any]) -> list[Any]:
-        return gate.sanitized(operands) if self.policy.action == "sanitize" else list(operands)
+        with _versions.unrestricted():
+            return gate.sanitized(operands) if self.policy.action == "sanitize" else list(operands)
 
     def leave(self, tag: UpdateTag, given: Operands) -> list[Any]:
         _say_unhooked(self.reason)
+        with _versions.unrestricted():
+            return self._decide(tag, given)
+
+    def _decide(self, tag: UpdateTag, given: Operands) -> list[Any]:
         sample = given.gradients[0]
         loss, scale = self._take_loss(sample), thread.loss_scale
         thread.loss_scale = None
