@@ -35,6 +35,14 @@ def sharded_jit(tx):
     return step, lambda state: jax.device_put(state, BY_ROWS), lambda x: jax.device_put(x, BY_ROWS)
 
 
+def explicit(tx):
+    """The types name a mesh that the script never sets."""
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Explicit,))
+    whole, rows = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    step = jax.jit(make_step(tx))
+    return step, lambda state: jax.device_put(state, whole), lambda x: jax.device_put(x, rows)
+
+
 def shard_map(tx):
     specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
     step = jax.jit(jax.shard_map(make_step(tx, pool_loss=mean), mesh=MESH, **specs))
@@ -64,4 +72,5 @@ def check(style):
     return [first.step, first.rank, first.diagnosis.cause, first.diagnosis.rows, actions]
 
 
-print(json.dumps({style.__name__: check(style) for style in (sharded_jit, shard_map, pmap)}))
+STYLES = sharded_jit, explicit, shard_map, pmap
+print(json.dumps({style.__name__: check(style) for style in STYLES}))

@@ -20,6 +20,7 @@ def test_sharded_jit_shard_map_and_pmap():
     # Row 5 of 8 is the second row of the third device.
     assert json.loads(done.stdout) == {
         "sharded_jit": [1, 2, "bad-input", [5], actions],
+        "explicit": [1, 2, "bad-input", [5], actions],
         "shard_map": [1, 2, "bad-input", [1], actions],
         "pmap": [1, 2, "bad-input", [1], actions],
     }, done.stderr

@@ -331,6 +331,19 @@ def test_large_updates_are_proved_or_verified(guard, donated):
     assert summary(guard) == [(2, "skip"), (3, "skip"), (4, "skip")]
 
 
+def test_the_padding_between_joined_tensors_is_neither_counted_nor_a_fault(guard):
+    tx = guard.protect(optax.adam(0.1, eps=0.0))  # which makes NaN of zeros
+    grads = {"a": np.ones(33, "f"), "b": np.ones((), "f"), "c": np.ones((2, 32), "f")}
+    update = jax.jit(lambda grads: tx.update(grads, tx.init(grads))[0])
+    assert update(grads)["b"] < 0
+    grads["a"][32], grads["c"][1, :2] = np.nan, -np.inf
+    assert update(grads)["b"] == 0
+    assert guard.incidents[0].tensors == [
+        {"name": "a", "nan": 1, "posinf": 0, "neginf": 0},
+        {"name": "c", "nan": 0, "posinf": 0, "neginf": 2},
+    ]
+
+
 @pytest.mark.parametrize(
     ("dtype", "gradient", "skipped"), [("float16", 9000.0, True), ("bfloat16", 1.0, False)]
 )
