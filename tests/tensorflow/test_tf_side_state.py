@@ -30,7 +30,8 @@ def recurrent_step(guard, mode):
         with tf.GradientTape() as tape:
             after = tf.tanh(x @ outer + before @ inner)
             loss = tf.reduce_mean(after**2)
-        optimizer.apply(tape.gradient(loss, [inner, outer]), [inner, outer])
+        weights = [inner, outer]
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         return loss, after
 
     return COMPILERS[mode](step)

@@ -122,8 +122,10 @@ class TrainingCall(StepCall):
             if id(variable) not in self._start:
                 self._start[id(variable)] = variable, variable.read_value()
 
-    def rewind(self, start: Iterable[tuple[Any, Any]]) -> None:
-        """The same, for values that were kept elsewhere."""
+    def rewind(self, facts: GraphFacts, start: Iterable[tuple[Any, Any]]) -> None:
+        """For a graph whose update has no gate, with the values that were kept from before it."""
+        if not facts.targets:  # or `join_graph` has it
+            self._graphs.append(facts)
         self._start.update((id(variable), (variable, value)) for variable, value in start)
 
     def remember_start(self, target: ProtectedVariables, buffers: Sequence[Buffer] = ()) -> None:

@@ -35,7 +35,7 @@ def verified(graph: tf.Graph, facts: GraphFacts, run: Run) -> Run:
         if target.by_hand and not target.superseded:
             run = functools.partial(_run_rewired, target, state, run)
     if raw and (weights := _unclaimed(raw)):
-        run = functools.partial(_run_raw, by_hand.target_for(weights), state, run)
+        run = functools.partial(_run_raw, by_hand.target_for(weights), state, facts, run)
     return run
 
 
@@ -69,7 +69,7 @@ def _run_rewired(target: ProtectedVariables, state: list[Any], run: Run) -> Any:
     return result
 
 
-def _run_raw(target: ProtectedVariables, state: list[Any], run: Run) -> Any:
+def _run_raw(target: ProtectedVariables, state: list[Any], facts: GraphFacts, run: Run) -> Any:
     with tracing.log_paused():
         gate = gate_for(target, state)
     result = run()
@@ -85,7 +85,7 @@ def _run_raw(target: ProtectedVariables, state: list[Any], run: Run) -> Any:
             call.join(target)
         pending = gate.settle()
     if pending is not None and call is not None:
-        call.rewind(start)
+        call.rewind(facts, start)
         call.hold(target, [pending])
     elif pending is not None:
         target.supervisor.report(pending)

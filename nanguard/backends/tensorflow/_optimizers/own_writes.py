@@ -10,6 +10,7 @@ import tensorflow as tf
 from nanguard.backends.tensorflow import _internals
 from nanguard.backends.tensorflow._explain import tracing
 from nanguard.backends.tensorflow._explain.replay import running_replay
+from nanguard.backends.tensorflow._internals import keras2
 from nanguard.backends.tensorflow._optimizers import by_hand, dispatch, verifying
 from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._protect.repair import restore_buffers
@@ -66,7 +67,8 @@ def _note_moved_weight(found: Pass, variable: Any) -> None:
 
 def _is_untaped_statistic(found: Pass, variable: Any) -> bool:
     """A teacher's, say. No update answers for a forward pass outside every tape."""
-    if found.tapes or local.eager_pass.tapes or variable.trainable or _only_warns():
+    is_weight = variable.trainable and not keras2.loaded()  # whose RNN states count as trainable
+    if found.tapes or local.eager_pass.tapes or is_weight or _only_warns():
         return False
     graphs = [] if tf.executing_eagerly() else _internals.enclosing_functions()
     taped = any(each.tapes for graph in graphs for each in passes_of(graph).values())
