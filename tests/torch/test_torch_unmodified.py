@@ -428,6 +428,9 @@ def test_a_release_newer_than_any_tested_is_probed_and_guarded():
         weight.sqrt().backward()
         optimizer.step()
         assert weight == 0
+        graphs, layer = [], torch.nn.Sequential(torch.nn.Tanh())
+        torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)(weight)
+        assert graphs, "the probes have kept PyTorch's modules from being compiled"
     """
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert done.returncode == 0 and "singularity" in done.stderr, done.stderr

@@ -11,7 +11,7 @@ import torch
 from nanguard.backends.torch._explain.flight import boundaries, loaders
 from nanguard.backends.torch._internals import flight as internals
 from nanguard.backends.torch._internals import versions
-from nanguard.backends.torch._moments import RECORD
+from nanguard.backends.torch._moments import RECORD, TRACING
 from nanguard.backends.torch._thread import thread
 from nanguard.patching.patches import Patch
 
@@ -46,7 +46,9 @@ def _warn() -> None:
 
 
 def _call_compiled() -> None:
-    torch.compile(abs, backend="eager")(0)
+    """A builtin would go through a frame that PyTorch's own modules share, and that would then be
+    marked as having nothing to compile."""
+    torch.compile(lambda: None, backend="eager")()
 
 
 def rows() -> Iterator[Patch]:
@@ -69,14 +71,12 @@ def rows() -> Iterator[Patch]:
         _use_model,
         _outermost,
     )
-    yield Patch(
-        internals.CUSTOM_FUNCTION,
-        boundaries.on_custom_function,
-        RECORD,
-        "A custom autograd function is one entry, so that a replay runs its own derivative.",
-        _use_model,
-        internals.around_custom_function,
-    )
+    for moment, reason in (
+        (RECORD, "A custom autograd function is one entry, so that a replay runs its derivative."),
+        (TRACING, "From PyTorch 2.14 on, no frame of PyTorch's shows a custom function's call."),
+    ):
+        target, wrap = internals.CUSTOM_FUNCTION, internals.around_custom_function
+        yield Patch(target, boundaries.on_custom_function, moment, reason, _use_model, wrap)
     yield Patch(
         internals.COMPILER_SWITCH,
         boundaries.on_compiler_switch,
