@@ -90,15 +90,14 @@ def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return gradients if judged is None else tuple(judged)
 
 
-def on_functional_grad(
-    original: Callable[..., Any], function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
-) -> Any:
+def on_functional_grad(original: Callable[..., Any], /, *call: Any, **options: Any) -> Any:
     """Takes the outermost calls of `torch.func.grad`, in a script that has no optimizer."""
     nested = _internals.inside_backward() or _internals.inside_transform() or replaying()
     if nested or everyone() or not (passes := _passes()):
-        return original(function, argnums, has_aux, args, kwargs)
+        return original(*call, **options)
     passes.before_grad()
-    result = tree, value = original(function, argnums, has_aux, args, kwargs)
+    result = tree, value = original(*call, **options)
+    _, argnums, has_aux, args, *_ = call
     loss = value[0] if has_aux else value
     if _internals.is_stand_in(loss):
         return result

@@ -101,7 +101,8 @@ def _step_of_base_class() -> None:
 
 @torch.inference_mode(False)
 def _transform() -> None:
-    torch.func.vmap(torch.func.grad(torch.sin))(torch.ones(1, device="cpu"))
+    torch.func.vmap(torch.sin)(torch.ones(1, device="cpu"))
+    torch.func.grad(torch.sin)(torch.ones((), device="cpu"))
 
 
 def _wrap_for_ranks() -> None:
