@@ -15,6 +15,7 @@ ONLY = [
     "test_a_stop_reaches_the_caller_and_leaves_a_usable_model",
     "test_rollback_tames_a_rate_that_is_too_high",
     "test_a_loss_scalers_overflows_are_its_own_but_a_bad_batch_is_not",
+    "test_a_skip_restores_the_state_of_a_stateful_layer",
     "test_backup_and_restore_resumes_the_guard",
     "test_install_is_slow_to_stop_a_fit_and_uninstall_lets_go_of_the_model",
 ]

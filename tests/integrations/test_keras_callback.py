@@ -265,3 +265,13 @@ def test_install_is_slow_to_stop_a_fit_and_uninstall_lets_go_of_the_model(instal
     nanguard.uninstall()
     assert list(fit(model, data(1, bad=[0]))) == ["loss"]
     assert np.isnan(model.get_weights()[0]).any()
+
+
+def test_a_skip_restores_the_state_of_a_stateful_layer():
+    layer, callback = keras.layers.SimpleRNN(1, stateful=True), GuardCallback()
+    model = keras.Sequential([keras.Input(batch_shape=(2, 1, 3)), layer])
+    model.compile("sgd", "mse")
+    x = np.ones((6, 1, 3), "float32")
+    x[3, 0, 0] = np.nan
+    model.fit(x, np.ones((6, 1)), batch_size=2, shuffle=False, verbose=0, callbacks=[callback])
+    assert [each.diagnosis.samples for each in callback.guard.incidents] == [[3]]

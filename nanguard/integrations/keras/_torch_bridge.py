@@ -19,11 +19,18 @@ class ModuleView(torch.nn.Module):
     def __init__(self, model: keras.Model) -> None:
         super().__init__()
         tallies = set(map(id, model.metrics_variables))
-        for name, variable in by_name(v for v in model.variables if id(v) not in tallies).items():
+        variables = [*model.variables, *_recurrent_states(model)]
+        for name, variable in by_name(v for v in variables if id(v) not in tallies).items():
             if variable.trainable:
                 self.register_parameter(name.replace(".", "_"), variable.value)
             else:
                 self.register_buffer(name.replace(".", "_"), variable.value.detach())
+
+
+def _recurrent_states(model: keras.Model) -> list[Any]:
+    """Keras keeps those of stateful layers out of `variables`, and has no public walk of layers."""
+    layers = [each for each in model._flatten_layers() if isinstance(each, keras.layers.RNN)]
+    return [it for each in layers if each.stateful for it in keras.tree.flatten(each.states or [])]
 
 
 class OptimizerView(torch.optim.Optimizer):
