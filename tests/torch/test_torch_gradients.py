@@ -251,3 +251,15 @@ class TestGradScaler:
         with pytest.raises(nanguard.NonFiniteError, match="scale has collapsed") as stop:
             train_scaled(batches(1) * 40, Guard(), fused=fused, extra=singular)
         assert stop.value.incident.diagnosis.op == "sqrt"
+
+
+def test_the_clip_of_freed_gradients_is_not_taken_for_that_of_new_ones():
+    """A new tensor often gets the address, and so the `id`, of one that has just been freed."""
+    guard, model, optimizer = guarded()
+    for x, y in batches(5):
+        others = [torch.full((2,), NAN) for _ in range(200)]
+        clip_by_global_norm(others, 1.0)
+        del others
+        differentiate(model, optimizer, x, y)
+        optimizer.step()
+    assert not guard.incidents

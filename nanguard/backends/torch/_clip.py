@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,12 +47,12 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, torch.Tensor]
 
 
 def _clip(leaves: list[Any], max_norm: float) -> torch.Tensor:
-    found = _gradients_of(leaves)
-    tensors = list(found.values())
+    tensors = _gradients_of(leaves)
     scan = scan_later([""] * len(tensors), tensors, Detail.NORM)
     if not replaying():
         thread.clips += 1
-        thread.recent_clips = [*thread.recent_clips[1 - _MOST_KEPT :], Clipping(list(found), scan)]
+        clipping = Clipping(list(map(weakref.ref, tensors)), scan)
+        thread.recent_clips = [*thread.recent_clips[1 - _MOST_KEPT :], clipping]
     ranks = (ranks_sharing(leaves) or ranks_sharing_flat(leaves)) if in_process_group() else None
     norm = scan.norm if ranks is None else _norm_of_all_shards(scan, ranks)
     if isinstance(norm, torch.Tensor):
@@ -112,14 +113,14 @@ def _leaves_of(tree: Any) -> list[Any]:
     return list(tree.parameters() if isinstance(tree, torch.nn.Module) else flatten(tree)[1])
 
 
-def _gradients_of(leaves: list[Any]) -> dict[int, torch.Tensor]:
-    """By id, so that a tied weight counts once."""
+def _gradients_of(leaves: list[Any]) -> list[torch.Tensor]:
+    """A tied weight counts once."""
     found = {}
     for leaf in leaves:
         gradient = leaf.grad if type(leaf) is torch.nn.Parameter else _gradient_of(leaf)
         if gradient is not None:
             found[id(gradient)] = gradient
-    return found
+    return list(found.values())
 
 
 def _gradient_of(leaf: Any) -> torch.Tensor | None:

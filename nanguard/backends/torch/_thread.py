@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _NO_FLIGHT = SimpleNamespace(inside=False, awake=False, open=None, compiled=None
 class Clipping(NamedTuple):
     """One call of `clip_by_global_norm`."""
 
-    ids: list[int]  # of the gradients
+    gradients: list[weakref.ref[torch.Tensor]]  # An id would pass to the next new tensor.
     before: ScanResult | Pending  # their scan
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,13 +22,20 @@ from nanguard.backends.torch._protect.buffers import Buffers
 from nanguard.backends.torch._protect.parameters import Named, Parameters
 from nanguard.backends.torch._protect.settings import read_settings
 from nanguard.backends.torch._protect.snapshot import state_tensors
-from nanguard.backends.torch._thread import Clipping, thread
+from nanguard.backends.torch._thread import thread
 from nanguard.core import rules
 from nanguard.core.measurements import Fault, Measurements, Role, WeightBaseline, scalar_faults
 from nanguard.core.stats import ScanResult
 
 _WIDE = frozenset({torch.float64, torch.complex128})
 _FULL_RANGE = _WIDE | {torch.float32, torch.complex64, torch.bfloat16}
+
+
+class OwnClip(NamedTuple):
+    """A call of our clip that took in some of this step's gradients."""
+
+    ids: list[int]  # of all that it clipped, as they are at the update
+    before: Scan
 
 
 @dataclass(slots=True)
@@ -83,12 +90,13 @@ class StepMeter:
         state_names, state = state_tensors(optimizer, self.parameters)
         return [*names, *state_names], [*weights, *state]
 
-    def _clippings(self, gradients: Sequence[torch.Tensor]) -> list[Clipping]:
+    def _clippings(self, gradients: Sequence[torch.Tensor]) -> list[OwnClip]:
         """Calls of our own clip on these gradients since the last update."""
         seen, self._clips_seen = self._clips_seen, thread.clips
         recent = thread.recent_clips[seen - self._clips_seen :] if self._clips_seen > seen else ()
         ids = set(map(id, gradients))
-        return [each for each in recent if not ids.isdisjoint(each.ids)]
+        found = [OwnClip([id(it()) for it in each.gradients], each.before) for each in recent]
+        return [each for each in found if not ids.isdisjoint(each.ids)]
 
 
 class Reading:
@@ -116,7 +124,7 @@ class Reading:
         self._stated = self._scalars(stated)
         self._settings = self._scalars(self._suspects.values())
 
-    def add_gradients(self, now: Scan, clippings: Sequence[Clipping], gradients: Named) -> None:
+    def add_gradients(self, now: Scan, clippings: Sequence[OwnClip], gradients: Named) -> None:
         self._now = self._scans([now])
         self._delivered = self._scans(each.gradients for each in self.passes)
         self._unclipped = self._scans(each.before for each in clippings)
@@ -245,7 +253,7 @@ def _plainly_sound(
     only: Pass,
     stated: list[Scalar],
     now: Any,
-    clippings: Sequence[Clipping],
+    clippings: Sequence[OwnClip],
     limit: float,
     rate: float,
 ) -> MeasuredStep | None:
@@ -301,7 +309,7 @@ def _culprit(
     return None
 
 
-def _renamed(scan: ScanResult, clipping: Clipping, names: dict[int, str]) -> ScanResult:
+def _renamed(scan: ScanResult, clipping: OwnClip, names: dict[int, str]) -> ScanResult:
     """The part of a clip's scan that is this optimizer's, under its names."""
     rows = zip(clipping.ids, scan.items(), strict=True)
     ours = {names[key]: stats for key, (_, stats) in rows if key in names}
