@@ -163,6 +163,7 @@ def learn(model, optimizer, buffer):
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="`as_subclass` fails under a dispatch mode")
 def test_a_library_that_draws_its_own_batch_has_its_variable_and_its_line_named(
     installed, tmp_path
 ):
