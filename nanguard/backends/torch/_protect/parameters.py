@@ -106,13 +106,17 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return data.to_local() if hasattr(data, "to_local") else data
 
 
-def leaves_of(roots: Iterable[torch.Tensor], kind: type = torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensors of this class that a backward pass from `roots` will give gradients to."""
-    pending, seen = [root.grad_fn for root in roots], set()
+def nodes_of(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Those of autograd's graph that a backward pass from `roots` runs."""
+    pending, seen = [root.grad_fn for root in roots], {None}
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
+        if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), kind):
-                yield leaf
+            yield node
+
+
+def leaves_of(roots: Iterable[torch.Tensor], kind: type = torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors of this class that a backward pass from `roots` will give gradients to."""
+    leaves = (getattr(node, "variable", None) for node in nodes_of(roots))
+    return (each for each in leaves if isinstance(each, kind))

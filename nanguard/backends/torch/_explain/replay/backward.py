@@ -11,21 +11,15 @@ import torch
 from nanguard.backends.torch import _internals
 from nanguard.backends.torch._explain.ops.call import tensors_in
 from nanguard.backends.torch._internals import tracing as internals
+from nanguard.backends.torch._protect.parameters import nodes_of
 
 
-def leaves_of(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
+def read_graph(roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
     """The tensors that get gradients, and whether a checkpoint starts a pass of its own."""
-    leaves, reentrant = [each for each in roots if each.is_leaf and each.requires_grad], False
-    pending, seen = [each.grad_fn for each in roots], {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            reentrant = reentrant or "Checkpoint" in type(node).__name__
-            if (leaf := internals.receiver(node)) is not None:
-                leaves.append(leaf)
-    return leaves, reentrant
+    nodes = list(nodes_of(roots))
+    leaves = [each for each in roots if each.is_leaf and each.requires_grad]
+    leaves += [leaf for node in nodes if (leaf := internals.receiver(node)) is not None]
+    return leaves, any("Checkpoint" in type(node).__name__ for node in nodes)
 
 
 def differentiate(

@@ -90,7 +90,7 @@ class Player:
 
     def backward(self, roots: Any, seeds: Any = None, **options: Any) -> None:
         tensors = tensors_in(roots)
-        leaves, reentrant = backward.leaves_of(tensors)
+        leaves, reentrant = backward.read_graph(tensors)
         if not self.setting.together:
             self._sandbox.hold(leaves)
         if reentrant or self.setting.together:

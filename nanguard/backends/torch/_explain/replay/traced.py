@@ -172,14 +172,13 @@ class CheckPlayer(StepPlayer):
 
 def _tag_of_equal(tensor: torch.Tensor, tags: list[Tag]) -> Tag | None:
     """For a batch that came a way which the log does not see, as through `Variable` or NumPy."""
-    if not _is_dense(tensor) or tensor.numel() < 2 or (tensor == tensor.flatten()[0]).all():
-        return None  # Constants are equal by chance.
+    if not _is_dense(tensor) or tensor.numel() < 2:
+        return None
     loaded = [(tag, it) for tag in tags if (it := tag.tensor()) is not None and _is_dense(it)]
-    equal = [
-        tag
-        for tag, each in loaded
-        if each.shape == tensor.shape and torch.allclose(each.to(tensor), tensor, 0, 0, True)
-    ]
+    alike = [(tag, each) for tag, each in loaded if each.shape == tensor.shape]
+    if not alike or (tensor == tensor.flatten()[0]).all():
+        return None  # Constants are equal by chance.
+    equal = [tag for tag, each in alike if torch.allclose(each.to(tensor), tensor, 0, 0, True)]
     return equal[0] if len({each.fetched for each in equal}) == 1 else None
 
 
