@@ -124,7 +124,11 @@ def accumulated(params, x):
     return jax.lax.scan(add, jnp.zeros(4), x.reshape(2, 4, 4))[0]
 
 
-@pytest.mark.parametrize("pool", [per_example, accumulated])
+def jacobian(params, x):
+    return jax.jacrev(loss_fn)(params, x)["w"]
+
+
+@pytest.mark.parametrize("pool", [per_example, accumulated, jacobian])
 def test_an_update_by_hand_of_pooled_gradients_is_guarded(seen, pool):
     @jax.jit
     def step(params, velocity, x):

@@ -63,7 +63,8 @@ def _mark(graph: Graph, maker: Node, eqn: Any, weights: list[Slot]) -> bool:
         for slot in node.outs:
             same = [each for each in node.ins if math.prod(each.shape) == math.prod(slot.shape)]
             found = {k: None for each in same for k in parts.get(each, ())}
-            if node.op in ELEMENTWISE | COPIES and found:
+            reshaped = node.op in COPIES and all(each.shape != slot.shape for each in found)
+            if node.op in ELEMENTWISE | COPIES and found and not (reshaped and slot in reached):
                 parts[slot] = found
             elif slot in reached:
                 parts[slot] = {slot: None}

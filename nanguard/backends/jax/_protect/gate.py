@@ -194,7 +194,7 @@ def _examine(
 
     # A bit for each role lets one reduction find those with NaN, and those with Inf.
     bits = {role: 1 << at for at, role in enumerate(Role)}
-    own = np.int32([bits[role] for role, _ in layout.slots])
+    own = np.array([bits[role] for role, _ in layout.slots], np.int32)
     kinds = counts[:, 0], counts[:, 1] | counts[:, 2]
     nans, infs = measure.fold([jnp.where(each > 0, own, 0) for each in kinds], lax.bitwise_or)
     bad = {role: (nans | infs) & bit > 0 for role, bit in bits.items()}

@@ -129,7 +129,8 @@ class Groups:
             sums.append(jnp.stack([measure.sum_of_squares(values[slots[at]]) for at in large]))
         if not places:
             return sums[0]
-        return jax.ops.segment_sum(jnp.concatenate(sums), np.int32(places + large), len(slots))
+        owners = np.array(places + large, np.int32)
+        return jax.ops.segment_sum(jnp.concatenate(sums), owners, len(slots))
 
     def doubt(self, values: Values, norm: Any) -> Any:
         """Whether anything but the loss and the gradients calls for a closer look.
