@@ -71,6 +71,12 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.match("tests/device") and not config.getoption("device")) or None
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_earlier_guards():
+    """A guard of another file's tests that awaits collection would keep its patches in force."""
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def no_swallowed_errors(request):
     """An error that nanguard turns into a warning fails the test, here or in a subprocess.

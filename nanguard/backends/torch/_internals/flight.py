@@ -21,7 +21,7 @@ _mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 _pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 _push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 # Later releases keep the default device's mode at the bottom, and check that it is there.
-_DEVICE_IS_LOWEST = "_pop_mode" in DeviceContext.__enter__.__code__.co_names
+_DEVICE_IS_LOWEST = "_len_torch_function_stack" in DeviceContext.__enter__.__code__.co_names
 
 _is_tracing = getattr(torch.compiler, "is_dynamo_compiling", versions.is_compiling)
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
