@@ -71,14 +71,14 @@ def on_engine_call(engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """Takes the calls of `autograd.grad`."""
     if kwargs.get("accumulate_grad", True):
         return engine(*args, **kwargs)
-    roots, _, _, create_graph, inputs, *_ = args
+    roots, seeds, _, create_graph, inputs, *_ = args
     run = functools.partial(engine, *args, **kwargs)
     nested = create_graph or _internals.inside_transform()
     if (nested and everyone()) or _internals.inside_backward() or replaying():
         return run()
     if versions.is_compiling() or any(map(_internals.is_stand_in, roots)):
         return run()
-    if not (passes := _passes()):
+    if _internals.is_batched(seeds[0] if seeds else None) or not (passes := _passes()):
         return run()
     if nested:
         passes.before_nested_grad(tensors_among(inputs))

@@ -9,7 +9,7 @@ import inspect
 import io
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from nanguard.core.sites import is_user_file
 from nanguard.guard.replay.reachable import with_nested
 
 _DRAWING = frozenset({"__next__", "get_next", "popleft", "get_nowait", "readline", "recv"})
-_IMPLICIT = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "forward", "call"})
+_IMPLICIT = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "forward", "backward", "call"})
 _CONTAINERS = (list, dict, set, deque)
+_UNBOUND = (staticmethod, classmethod)
 _MOST_ITEMS = 16  # A longer container holds data, not helpers.
 _ABSENT = object()
 
@@ -59,14 +60,14 @@ class StepEffects:
         self._globals: list[tuple[Table, str]] = []
         self._cells: list[CellType] = []
         self._objects: list[Table] = []
-        self._classes: list[Mapping[str, Any]] = []
+        self._classes: list[type] = []
         self._written: list[tuple[Table, str]] = []
         self._written_cells: list[CellType] = []
         self._visit(step, is_step=True)
         found, known = list(arguments), -1
         while known != len(self._seen):
             known = len(self._seen)
-            for value in (*found, *self.values(), *self._methods()):
+            for value in (*found, *self.values(), *self._members()):
                 self._visit(value)
         self._seen.clear()
         self._written += [(table, name) for table in self._objects for name in self._assigned]
@@ -110,18 +111,28 @@ class StepEffects:
     def preserved(self) -> Iterator[None]:
         """Undoes the body's assignments, and its changes to the containers that the code names."""
         variables = self.read()
-        containers = [(each, each.copy()) for each in self.values() if type(each) in _CONTAINERS]
+        named = (*self.values(), *self._members())
+        containers = [(each, each.copy()) for each in named if type(each) in _CONTAINERS]
+        shared = [
+            (kind, name, vars(kind)[name])
+            for kind in self._classes
+            for name in self._assigned & vars(kind).keys()
+        ]
         try:
             yield
         finally:
             self.write(variables)
+            for kind, name, value in shared:
+                if vars(kind).get(name) is not value:
+                    setattr(kind, name, value)
             for container, saved in containers:
                 if _identities(container) != _identities(saved):
                     container.clear()
                     (container.update if hasattr(container, "update") else container.extend)(saved)
 
-    def _methods(self) -> list[Any]:
-        return [each.get(name) for each in self._classes for name in self.attributes | _IMPLICIT]
+    def _members(self) -> list[Any]:
+        names = self.attributes | _IMPLICIT
+        return [vars(kind)[name] for kind in self._classes for name in names & vars(kind).keys()]
 
     def _visit(self, value: Any, is_step: bool = False) -> None:
         if id(value) in self._seen:
@@ -134,6 +145,8 @@ class StepEffects:
             parts = [value.func, *value.args, *value.keywords.values()]
         elif kind is property:
             parts = [value.fget]
+        elif kind in _UNBOUND:
+            parts = [value.__func__]
         else:
             parts = [inspect.getattr_static(value, "__wrapped__", None)] if callable(value) else []
         for part in parts:
@@ -144,12 +157,18 @@ class StepEffects:
         elif kind is ModuleType:
             if is_user_file(vars(value).get("__file__") or "<built-in>"):
                 self._objects.append(vars(value))
-        elif classes := [vars(each) for each in kind.__mro__ if _is_user_class(each)]:
-            self._classes += classes
-            if not isinstance(value, type):  # of the user's metaclass: its table is read-only
-                self._objects.append(getattr(value, "__dict__", {}))
+        elif issubclass(kind, type):
+            self._add_classes(value)
+        elif self._add_classes(kind):
+            self._objects.append(getattr(value, "__dict__", {}))
         elif kind is SimpleNamespace:
             self._objects.append(vars(value))
+
+    def _add_classes(self, kind: type) -> bool:
+        """Those of its bases that are the user's. False if there are none."""
+        classes = list(filter(_is_user_class, kind.__mro__))
+        self._classes += [each for each in classes if each not in self._classes]
+        return bool(classes)
 
     def _add_function(self, function: FunctionType) -> None:
         code, table = function.__code__, function.__globals__
@@ -181,7 +200,8 @@ def _uses(code: CodeType) -> frozenset[tuple[str, str]]:
 
 
 def _is_user_class(kind: type) -> bool:
-    functions = (each for each in vars(kind).values() if type(each) is FunctionType)
+    members = (it.__func__ if type(it) in _UNBOUND else it for it in vars(kind).values())
+    functions = (each for each in members if type(each) is FunctionType)
     return any(is_user_file(each.__code__.co_filename) for each in functions)
 
 

@@ -7,7 +7,10 @@ import logging
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from nanguard.guard.step import thread
 from nanguard.patching.patches import Hook, Patch, table
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MOST_VISITED, _WIDEST = 4096, 64
 
 
 class ReplayEnd(BaseException):
@@ -91,6 +95,23 @@ def replay_sandbox(
     finally:
         thread.replaying = was_replaying
         after.restore()
+
+
+def generators_below(roots: Iterable[Any], also: type) -> list[Any]:
+    """The random generators among the attributes of objects, and of theirs, whoever wrote them."""
+    found, pending, seen = [], deque(roots), set()
+    while pending and len(seen) < _MOST_VISITED:
+        kind = type(value := pending.popleft())
+        if id(value) in seen or issubclass(kind, (type, ModuleType, str, int, float)):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, (*_GENERATORS, also)):
+            found += [] if issubclass(kind, random.SystemRandom) else [value]
+        elif kind in (list, tuple, dict, OrderedDict):
+            pending += list(islice(value.values() if issubclass(kind, dict) else value, _WIDEST))
+        elif kind.__dictoffset__:
+            pending += list(object.__getattribute__(value, "__dict__").values())
+    return found
 
 
 def _get_state(generator: Any) -> Any:

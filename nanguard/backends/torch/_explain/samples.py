@@ -14,6 +14,8 @@ from torch.utils.data import Subset, default_collate
 
 from nanguard.backends.torch._explain.flight.loaders import Fetched
 from nanguard.backends.torch._explain.recorder import TorchRecorder
+from nanguard.backends.torch._explain.replay.sandbox import keep_attributes
+from nanguard.backends.torch._explain.replay.screen import Screen
 from nanguard.backends.torch._explain.replay.traced import Input
 from nanguard.backends.torch._thread import thread
 from nanguard.core.incident import Diagnosis
@@ -27,7 +29,7 @@ from nanguard.diagnosis.limits import Abandoned, current_limit
 from nanguard.diagnosis.trace import Finding, Record, Trace, Value
 from nanguard.guard.replay.effects import StepEffects
 from nanguard.guard.replay.explain import explain_in
-from nanguard.guard.replay.sandbox import RandomState, replay_sandbox
+from nanguard.guard.replay.sandbox import RandomState, generators_below, replay_sandbox
 
 _MOST_LISTED = 64
 _REORDERING = frozenset({"index", "index_select", "flip", "roll"})
@@ -143,7 +145,7 @@ def _keeps_order(fetched: Fetched, indices: list[int]) -> bool:
     if fetched.collate is None or fetched.collate is default_collate:
         return True
     dataset, size = fetched.dataset(), len(indices)
-    with _unnoticed(dataset):
+    with _unnoticed(dataset, fetched.collate):
         samples = [_fetch(dataset, each) for each in indices]
         batches = fetched.collate(list(samples)), fetched.collate(samples[::-1])
     first, second = (thread.flight.log.arrays_in(each) for each in batches)
@@ -202,11 +204,18 @@ def _is_finite(sample: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _unnoticed(dataset: Any) -> Iterator[None]:
+def _unnoticed(dataset: Any, collate: Any = None) -> Iterator[None]:
     """The data set's variables and all random state are as they were afterwards."""
-    state = torch.get_rng_state()
-    try:
-        with replay_sandbox(RandomState([], StepEffects(dataset.__getitem__))):
-            yield
-    finally:
-        torch.set_rng_state(state)
+    effects = StepEffects(dataset.__getitem__, [collate])
+    generators = generators_below([dataset, collate, *effects.values()], torch.Generator)
+    screen = Screen(together=False)  # It may change the tensors that it holds, in place.
+    with contextlib.ExitStack() as undo:
+        undo.callback(screen.undo)
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        # A file that it opens on first use would be shared by the workers of the next epoch.
+        keep_attributes(getattr(dataset, "__dict__", {}), undo, contents=False)
+        before = RandomState([torch.default_generator, *generators], effects)
+        undo.enter_context(replay_sandbox(before))
+        undo.enter_context(screen.applied())
+        yield

@@ -79,7 +79,10 @@ def _compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwar
 
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place edits, except those through `.data` and those of BatchNorm's kernels."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        return 0 if tensor.is_inference() else int(tensor._version)
+    except ValueError:  # the weight of a lazy module that has not run yet
+        return 0
 
 
 def stamp(gradients: Sequence[torch.Tensor]) -> list[int]:
@@ -148,6 +151,11 @@ def is_stand_in(tensor: object) -> bool:
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         return True
     return isinstance(tensor, torch._subclasses.FakeTensor) or getattr(tensor, "is_meta", False)
+
+
+def is_batched(tensor: object) -> bool:
+    """Whether it stands for many, as under `is_grads_batched` and a vectorized `jacobian`."""
+    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def own_parts(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:

@@ -93,6 +93,15 @@ def receiver(node: Any) -> torch.Tensor | None:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def tables_of_parts(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The live tables of its parameters and its children."""
+    return [module._parameters, module._modules]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 

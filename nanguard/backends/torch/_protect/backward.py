@@ -191,10 +191,14 @@ def _observe_pass(backward: Callable[..., Any], tensors: Any, /, *args: Any, **k
         if _active != active or overlapped[0]:  # A hook may have woken one.
             observers = _observers(roots, overlapped[0])
         for observer in observers:
-            if thread.recorder is None:
-                observer.after_pass(losses, call)
-            else:
-                explain.call_paused(observer.after_pass, losses, call)
+            try:
+                if thread.recorder is None:
+                    observer.after_pass(losses, call)
+                else:
+                    explain.call_paused(observer.after_pass, losses, call)
+            except (TypeError, RuntimeError):
+                if not any(map(_internals.is_stand_in, roots)):  # A dry run has nothing to scan.
+                    raise
     finally:
         _passing.pop(here, None)
     if by_hand:

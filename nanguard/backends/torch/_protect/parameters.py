@@ -93,6 +93,8 @@ def holds_data(tensor: torch.Tensor) -> bool:
         return False
     # Sharding engines free the storage of weights that they are not using.
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if plain and tensor.is_nested:  # It has no shape, so it cannot be copied and compared.
+        return False
     return not (plain and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 

@@ -48,6 +48,8 @@ def _guarded_step(
         keep_others()
         protected.explainer.after_update()
         return result
+    if not protected.tracker.step and _has_no_values(optimizer):
+        return update(optimizer, *args, **kwargs)
     gate, result = gate_for(protected, optimizer), None
     if closure is not None and protected.calls_closure:
         result = _update_with_closure(gate, closure, update, args, kwargs)
@@ -58,6 +60,12 @@ def _guarded_step(
 
 
 guarded_step = functools.partial(explain.unlogged, _guarded_step)
+
+
+def _has_no_values(optimizer: torch.optim.Optimizer) -> bool:
+    """A dry run on the meta device or on fake tensors, as for estimating memory."""
+    weights = (each for group in optimizer.param_groups for each in group["params"])
+    return any(_internals.is_stand_in(each.grad) for each in weights if each.grad is not None)
 
 
 def scaled_step(

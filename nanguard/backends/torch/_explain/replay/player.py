@@ -20,13 +20,13 @@ from nanguard.backends.torch._explain.replay.recurrent import WholeLayers
 from nanguard.backends.torch._explain.replay.sandbox import ReplaySandbox
 from nanguard.backends.torch._explain.replay.screen import Screen
 from nanguard.backends.torch._explain.replay.strays import Strays
-from nanguard.backends.torch._internals import tracing as internals
 from nanguard.backends.torch._internals.flight import is_ddp_sink
 from nanguard.backends.torch._protect.parameters import local, unwrapped
 from nanguard.backends.torch._thread import thread
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.limits import Abandoned
+from nanguard.guard.replay.effects import StepEffects
 from nanguard.guard.replay.log import Entry, Outside, Result, resolve
 from nanguard.guard.replay.sandbox import ReplayEnd, replay_sandbox
 from nanguard.reporting.failures import WarnOnError
@@ -59,6 +59,8 @@ class Player:
         with contextlib.ExitStack() as stack:
             stack.enter_context(state.neutral(setting.flight.sources))
             stack.enter_context(self._sandbox.preserved([*setting.models, *modules], called))
+            custom = [function_of(each) for each in plan.entries if each.kind == kinds.FUNCTION]
+            stack.enter_context(StepEffects(len, custom).preserved())
             self._sandbox.hold(setting.trained)
             self._rewind()
             stack.enter_context(replay_sandbox())
@@ -104,20 +106,11 @@ class Player:
     def _uses_gradients(self) -> bool:
         return any(each.kind & (kinds.GRADIENT | kinds.COMPILED) for each in self.plan.entries)
 
-    @contextlib.contextmanager
-    def _screened(self, warn_on_error: WarnOnError | None) -> Iterator[None]:
-        screen = self._screen
-        if warn_on_error is not None:
-            self.recorder = TorchRecorder(self.setting.models, warn_on_error, screen.handle)
-            with self.recorder:
-                yield
-            return
-        interceptor = internals.Interceptor(functools.partial(screen.handle, screen.unrecorded))
-        interceptor.attach()
-        try:
-            yield
-        finally:
-            interceptor.detach()
+    def _screened(self, warn_on_error: WarnOnError | None) -> contextlib.AbstractContextManager[Any]:
+        if warn_on_error is None:
+            return self._screen.applied()
+        self.recorder = TorchRecorder(self.setting.models, warn_on_error, self._screen.handle)
+        return self.recorder
 
     def _rewind(self) -> None:
         writes = (each for each in reversed(self.plan.entries) if each.kind & kinds.WRITES)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -30,6 +31,7 @@ from nanguard.guard.replay.effects import StepEffects
 from nanguard.guard.step import replaying
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
+_LARGEST_ARRAY = 1 << 20  # bytes of a NumPy array that may hold counters or statistics
 
 
 class ReplaySandbox:
@@ -54,7 +56,13 @@ class ReplaySandbox:
             hooks = [hook for module in self._modules for hook in hooks_of(module)]
             for hook in () if self._together else hooks:
                 self._keep_owner(hook)
-            undo.enter_context(StepEffects(len, [*functions, *self._modules, *hooks]).preserved())
+            weights = (it for module in self._modules for it in module.parameters(recurse=False))
+            hooks += [hook for weight in weights for hook in internals.gradient_hooks(weight)]
+            effects = StepEffects(len, [*functions, *self._modules, *hooks])
+            undo.enter_context(effects.preserved())
+            for each in effects.values():
+                if type(each) is np.ndarray and each.nbytes <= _LARGEST_ARRAY:
+                    undo.callback(_refill_array, each, each.copy())
             if functions:
                 key = f"replay.{threading.get_ident()}"
                 undo.enter_context(REPLAY.applied())
@@ -118,6 +126,8 @@ class ReplaySandbox:
         else:
             buffers = dict(_internals.own_buffers(module))
             self._undo.callback(_refill, _internals.own_buffers(module), buffers)
+            for table in () if self._together else internals.tables_of_parts(module):
+                self._undo.callback(_refill, table, dict(table))
         self.hold(module.parameters(recurse=False))
         for key, tensor in buffers.items():
             if tensor is not None and holds_data(tensor):
@@ -142,10 +152,12 @@ class ReplaySandbox:
                     module.reset_iter_state()
 
 
-def keep_attributes(attributes: dict[str, Any], undo: contextlib.ExitStack) -> None:
+def keep_attributes(
+    attributes: dict[str, Any], undo: contextlib.ExitStack, contents: bool = True
+) -> None:
     """Has `undo` put back an object's counters, lists of outputs and their like."""
     undo.callback(_refill, attributes, dict(attributes))
-    for name, value in attributes.items():
+    for name, value in attributes.items() if contents else ():
         inner = value.values() if isinstance(value, dict) else ()
         for each in () if name in _MODULES_OWN else (value, *inner):
             if isinstance(each, list | dict | deque):
@@ -166,6 +178,11 @@ def _refill(container: Any, contents: Any) -> None:
         return  # Some containers are read-only, and other threads may be reading this one.
     container.clear()
     (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def _refill_array(array: np.ndarray, values: np.ndarray) -> None:
+    if array.shape == values.shape and array.tobytes() != values.tobytes():
+        array[...] = values
 
 
 def _items(container: Any) -> Iterable[Any]:

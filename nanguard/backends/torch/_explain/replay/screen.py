@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,16 @@ class Screen:
             if key not in self._saved:
                 self._saved[key] = tensor.data, tensor.detach().to("cpu", copy=True)
 
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """For code that is not traced."""
+        interceptor = internals.Interceptor(functools.partial(self.handle, self._unrecorded))
+        interceptor.attach()
+        try:
+            yield
+        finally:
+            interceptor.detach()
+
     def undo(self) -> None:
         with _internals.unrecorded(), torch.no_grad():
             while self._saved:  # The latest first, since they may overlap.
@@ -79,7 +90,7 @@ class Screen:
             self._fresh.update(map(internals.storage_id, tensors_in(result)))
         return result
 
-    def unrecorded(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def _unrecorded(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """The inner handler where nothing is traced."""
         self._limit.check()
         if types and not any(map(internals.is_fake, types)) and any(map(dispatches, types)):
