@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,6 +59,19 @@ def _unless_compiling(original: Callable[..., Any], hook: Hook) -> Callable[...,
         return original(*args, **kwargs) if versions.is_compiling() else call_hook(*args, **kwargs)
 
     return around(original, choose)
+
+
+def _without_plain_references(original: Callable[..., list[Any]], tensor: Any) -> list[Any]:
+    """Ours stand for the Python object, which a swap keeps. The keys of weak tables still count."""
+    return [each for each in original(tensor) if type(each) is not weakref.ref]
+
+
+def _around_listing(module: Any, hook: Hook) -> Any:
+    return SimpleNamespace(**vars(module) | {"getweakrefs": around(module.getweakrefs, hook)})
+
+
+def _swap() -> None:
+    torch.utils.swap_tensors(torch.ones(1, device="cpu"), torch.ones(1, device="cpu"))
 
 
 def _model() -> torch.nn.Module:
@@ -147,6 +162,15 @@ PATCHES = table(
             ("capture_end", graphs.on_capture_end),
             ("replay", graphs.on_replay),
         )
+    ),
+    Patch(
+        "torch.utils:weakref",
+        _without_plain_references,
+        PROTECT,
+        "`swap_tensors`, by which `Module.to` moves a DTensor, refuses the weights that we follow.",
+        _swap,
+        _around_listing,
+        optional=True,
     ),
     # On the class, since a wrapper on a scaler would be pickled along with it.
     Patch(
