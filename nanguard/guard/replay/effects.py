@@ -8,7 +8,7 @@ import functools
 import inspect
 import io
 import queue
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from nanguard.guard.replay.reachable import with_nested
 
 _DRAWING = frozenset({"__next__", "get_next", "popleft", "get_nowait", "readline", "recv"})
 _IMPLICIT = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "forward", "backward", "call"})
-_CONTAINERS = (list, dict, set, deque)
+_TABLES = (dict, defaultdict, OrderedDict, Counter)
+_CONTAINERS = (list, set, deque, *_TABLES)
 _UNBOUND = (staticmethod, classmethod)
 _MOST_ITEMS = 16  # A longer container holds data, not helpers.
 _ABSENT = object()
@@ -78,8 +79,8 @@ class StepEffects:
         found += [Place(it, name) for it in self._objects for name in self.attributes if name in it]
         found += map(Place, self._cells)
         for each in [place.read() for place in found]:
-            if type(each) in (dict, list, tuple) and len(each) <= _MOST_ITEMS:
-                keys = list(each) if type(each) is dict else range(len(each))
+            if type(each) in (*_TABLES, list, tuple) and len(each) <= _MOST_ITEMS:
+                keys = list(each) if type(each) in _TABLES else range(len(each))
                 found += [Place(each, key) for key in keys]
         return found
 
@@ -214,4 +215,4 @@ def _contents(cell: CellType) -> Any:
 
 def _identities(container: Any) -> list[int]:
     items = container.copy()  # Another thread may be changing it.
-    return list(map(id, [*items, *items.values()] if type(items) is dict else items))
+    return list(map(id, [*items, *items.values()] if type(items) in _TABLES else items))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nanguard.backends.torch._arrays.device import CODES, PLAIN_TYPES
-from nanguard.backends.torch._internals import inside_transform
+from nanguard.backends.torch._internals import inside_transform, wrapped_tensors
 from nanguard.kernels import cpu, formats
 from nanguard.kernels.figures import Figures, unpack
 
@@ -39,6 +39,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def stored_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The elements that count, as a real, strided tensor on the same device."""
     tensor = local(tensor)
+    if type(tensor) not in PLAIN_TYPES and (parts := wrapped_tensors(tensor)) is not None:
+        # Few operations work on the wrapper. Its first floats are its values, or their scales.
+        floats = (each for each in parts if torch.is_tensor(each) and each.is_floating_point())
+        return stored_values(name, next(floats, torch.empty(0, device="cpu")))
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()  # Duplicates add up, perhaps to Inf.
     elif tensor.is_mkldnn:

@@ -36,6 +36,7 @@ FUNCTIONAL_GRAD = "torch._functorch.eager_transforms:grad_and_value_impl"
 VMAP = "torch._functorch.apis:vmap_impl"
 
 _COMPILER = "torch._dynamo.eval_frame"
+_COMPLETE_WRAPPERS = ("torch.distributed.", "torch.nested.")
 _VERSION = operator.attrgetter("_version")
 _HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -156,6 +157,15 @@ def is_stand_in(tensor: object) -> bool:
 def is_batched(tensor: object) -> bool:
     """Whether it stands for many, as under `is_grads_batched` and a vectorized `jacobian`."""
     return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def wrapped_tensors(tensor: Any) -> list[torch.Tensor] | None:
+    """What a wrapper holds, such as a quantized weight's codes and scales. None if it is no such
+    wrapper, or one of PyTorch's that takes every operation."""
+    kind = type(tensor)
+    if not hasattr(kind, "__tensor_flatten__") or kind.__module__.startswith(_COMPLETE_WRAPPERS):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
 def own_parts(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:

@@ -225,8 +225,10 @@ class Buffers:
 
     def _is_ordinary(self, name: str, tensor: torch.Tensor) -> bool:
         kept = self._kept.get(name)
-        known = kept is not None and kept.tensor is tensor
-        return known or (holds_data(tensor) and tensor.layout == torch.strided)
+        if kept is not None and kept.tensor is tensor:
+            return True
+        is_dense = holds_data(tensor) and tensor.layout == torch.strided
+        return is_dense and _internals.wrapped_tensors(local(tensor)) is None
 
 
 def keep_others() -> None:

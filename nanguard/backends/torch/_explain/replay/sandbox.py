@@ -28,6 +28,7 @@ from nanguard.backends.torch._protect.parameters import (
 from nanguard.backends.torch._protect.snapshot import Snapshot
 from nanguard.core.scan import measure
 from nanguard.guard.replay.effects import StepEffects
+from nanguard.guard.replay.sandbox import RandomState, generators_below
 from nanguard.guard.step import replaying
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -55,12 +56,14 @@ class ReplaySandbox:
                 self._meet(module)
             hooks = [hook for module in self._modules for hook in hooks_of(module)]
             for hook in () if self._together else hooks:
-                self._keep_owner(hook)
+                self._keep_object(getattr(getattr(hook, "func", hook), "__self__", None))
             weights = (it for module in self._modules for it in module.parameters(recurse=False))
             hooks += [hook for weight in weights for hook in internals.gradient_hooks(weight)]
             effects = StepEffects(len, [*functions, *self._modules, *hooks])
             undo.enter_context(effects.preserved())
-            for each in effects.values():
+            named = effects.values()
+            undo.callback(RandomState(generators_below(named, torch.Generator)).restore)
+            for each in named:
                 if type(each) is np.ndarray and each.nbytes <= _LARGEST_ARRAY:
                     undo.callback(_refill_array, each, each.copy())
             if functions:
@@ -95,9 +98,8 @@ class ReplaySandbox:
                 if not self._together:  # Hooks keep per-sample gradients and counters there.
                     keep_attributes(vars(tensor), self._undo)
 
-    def _keep_owner(self, hook: Any) -> None:
+    def _keep_object(self, owner: Any) -> None:
         """An installed package's object that collects what passes through a module."""
-        owner = getattr(getattr(hook, "func", hook), "__self__", None)
         if id(owner) not in self._seen and type(getattr(owner, "__dict__", None)) is dict:
             self._seen.add(id(owner))
             keep_attributes(vars(owner), self._undo)
@@ -121,6 +123,10 @@ class ReplaySandbox:
         self._seen.add(id(module))
         self._modules.append(module)
         keep_attributes(vars(module), self._undo)
+        if not (self._together or (package := _package_of(module)) in ("torch", "__main__")):
+            for value in vars(module).values():
+                if _package_of(value) == package and not isinstance(value, nn.Module):
+                    self._keep_object(value)
         if isinstance(module, torch.jit.ScriptModule):
             buffers = dict(module.named_buffers(recurse=False))
         else:
@@ -162,6 +168,10 @@ def keep_attributes(
         for each in () if name in _MODULES_OWN else (value, *inner):
             if isinstance(each, list | dict | deque):
                 undo.callback(_refill, each, copy.copy(each))
+
+
+def _package_of(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
 
 
 def _put_back(tensor: torch.Tensor, data: torch.Tensor, tracked: bool, gradient: Any) -> None:
