@@ -10,10 +10,12 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from nanguard.patching.import_hooks import stop_waiting, when_imported
@@ -185,6 +187,10 @@ class _Application:
         self._original: Any = None
         self._replacement: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a script's class with its methods, and so with their patches."""
+        return _application_at, (os.getpid(), id(self))
+
     def put_on(self) -> None:
         try:
             place = self.patch.locate(self._owner)
@@ -233,6 +239,12 @@ class _Application:
 
 
 _applications: dict[tuple[Patch, int], _Application] = {}
+
+
+def _application_at(process: int, address: int) -> object:
+    """In another process, the patch only passes calls on."""
+    here = list(_applications.values()) if process == os.getpid() else ()
+    return next((each for each in here if id(each) == address), SimpleNamespace(active=False))
 
 
 def _take_off_inactive() -> None:

@@ -17,7 +17,9 @@ from nanguard.core.sites import is_user_file
 from nanguard.guard.replay.reachable import with_nested
 
 _DRAWING = frozenset({"__next__", "get_next", "popleft", "get_nowait", "readline", "recv"})
-_IMPLICIT = frozenset({"__call__", "__iter__", "__next__", "__getitem__", "forward", "backward", "call"})
+_IMPLICIT = frozenset(
+    {"__call__", "__iter__", "__next__", "__getitem__", "forward", "backward", "call"}
+)
 _TABLES = (dict, defaultdict, OrderedDict, Counter)
 _CONTAINERS = (list, set, deque, *_TABLES)
 _UNBOUND = (staticmethod, classmethod)

@@ -106,7 +106,9 @@ class Player:
     def _uses_gradients(self) -> bool:
         return any(each.kind & (kinds.GRADIENT | kinds.COMPILED) for each in self.plan.entries)
 
-    def _screened(self, warn_on_error: WarnOnError | None) -> contextlib.AbstractContextManager[Any]:
+    def _screened(
+        self, warn_on_error: WarnOnError | None
+    ) -> contextlib.AbstractContextManager[Any]:
         if warn_on_error is None:
             return self._screen.applied()
         self.recorder = TorchRecorder(self.setting.models, warn_on_error, self._screen.handle)

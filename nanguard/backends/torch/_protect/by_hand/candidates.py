@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from nanguard.backends.torch._arrays import scan_tensors
+from nanguard.backends.torch._internals import is_stand_in
 from nanguard.backends.torch._protect.optimizer import everyone
 from nanguard.backends.torch._protect.parameters import holds_floats
 from nanguard.backends.torch._thread import thread
@@ -126,7 +127,7 @@ def are_finite(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     dense = tensor.layout == torch.strided and not (tensor.is_nested or hasattr(tensor, "to_local"))
-    return dense and holds_floats(tensor) and tensor.numel() > 0
+    return dense and holds_floats(tensor) and tensor.numel() > 0 and not is_stand_in(tensor)
 
 
 def _may_be_trained(tensor: torch.Tensor, seen: _Candidate) -> bool:

@@ -1,0 +1,167 @@
+"""Features of PyTorch that must work under `nanguard.install` as they do without it."""
+
+import collections
+import pickle
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+from torch._subclasses import FakeTensorMode
+from torch.utils.data import DataLoader
+from torch_training import NAN
+
+from nanguard.patching import patches
+
+
+@pytest.fixture(autouse=True)
+def _no_failure_of_its_own(caplog):
+    yield
+    assert not [each for each in caplog.get_records("call") if "failed (" in each.getMessage()]
+
+
+def train(model, loss_of=None, bad=1):
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        x = torch.full((3, 4), NAN if step == bad else 0.5)
+        optimizer.zero_grad()
+        (loss_of(x) if loss_of else model(x).sum()).backward()
+        optimizer.step()
+
+
+class Quantized(torch.Tensor):
+    """Like torchao's tensors, it has codes and scales, and takes few operations."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, codes, scales):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scales.dtype)
+        made.codes, made.scales = codes, scales
+        return made
+
+    def __tensor_flatten__(self):
+        return ["codes", "scales"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Quantized(**parts)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, kinds, args, kwargs=None):
+        if function is not torch.ops.aten.detach.default:
+            raise NotImplementedError(function)
+        return cls(args[0].codes, args[0].scales)
+
+
+def quantized(scale=1.0):
+    return Quantized(torch.ones(4, dtype=torch.int8), torch.tensor([scale]))
+
+
+def test_quantized_weights_and_odd_buffers_stop_no_run(installed):
+    model = nn.Linear(4, 2)
+    model.base = nn.Parameter(quantized(), requires_grad=False)
+    model.register_buffer("table", quantized())
+    model.register_buffer("ragged", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    model.register_buffer("unset", torch.tensor(NAN))
+    train(model)
+    assert model.weight.isfinite().all()
+
+
+def test_a_quantized_tensor_is_judged_by_its_scales():
+    from nanguard.backends.torch._arrays import scan_tensors
+
+    assert scan_tensors(["w"], [quantized()]).finite
+    assert not scan_tensors(["w"], [quantized(NAN)]).finite
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_dry_run_passes(installed, mode):
+    with mode():
+        model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+        train(model)
+    assert model[0].weight.grad.shape == (2, 4)
+
+
+def test_weights_and_gradients_may_be_swapped(installed):
+    model = nn.Linear(4, 2)
+    train(model, bad=None)
+    gradient, model.weight.grad = model.weight.grad, None
+    for tensor in (gradient, model.weight):
+        torch.utils.swap_tensors(tensor, torch.zeros(2, 4))
+        assert not tensor.any()
+
+
+def test_a_lazy_layer_that_never_runs_and_a_vectorized_jacobian_cause_no_message(installed):
+    model = nn.ModuleList([nn.Linear(4, 2), nn.LazyLinear(2)])
+    train(model, lambda x: model[0](x).sum(), bad=None)
+    assert "1.weight" in model.state_dict()
+    found = torch.autograd.functional.jacobian(model[0], torch.ones(4), vectorize=True)
+    assert torch.equal(found, model[0].weight)
+
+
+def test_a_patch_survives_the_pickling_of_its_class(installed):
+    """cloudpickle takes a script's optimizer class by value, with all that its `step` refers to."""
+    application = next(iter(patches._applications.values()))
+    assert pickle.loads(pickle.dumps(application)) is application
+    load, (process, address) = application.__reduce__()
+    assert not load(process + 1, address).active
+
+
+def test_a_replay_leaves_no_mark_on_classes_tables_and_generators(installed):
+    seen, generator, tally = collections.defaultdict(list), torch.Generator(), np.zeros(1)
+    draws, gradients = types.SimpleNamespace(numpy=np.random.default_rng(0)), []
+
+    class Counted(torch.autograd.Function):
+        passes = 0
+
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            Counted.passes += 1
+            return gradient
+
+    class Expert(nn.Linear):
+        calls, losses = 0, collections.deque()
+
+        def forward(self, x):
+            Expert.calls += 1
+            tally[0] += 1
+            self.add_module(f"extra{len(list(self.children()))}", nn.Identity())
+            seen["draws"].append((draws.numpy.random(), torch.rand(1, generator=generator).item()))
+            self.losses.append((y := super().forward(x)).square().sum())
+            return y
+
+    model = Expert(4, 2)
+    model.weight.register_hook(lambda gradient: gradients.append(None))
+    train(model, lambda x: Counted.apply(model(x)).sum() + Expert.losses.popleft())
+    counts = Expert.calls, Counted.passes, tally[0], len(gradients), len(list(model.children()))
+    assert counts == (3,) * 5 and not Expert.losses
+    again, numpy = torch.Generator(), np.random.default_rng(0)
+    assert seen["draws"] == [(numpy.random(), torch.rand(1, generator=again).item()) for _ in "abc"]
+
+
+def test_fetching_a_sample_again_leaves_no_mark_on_the_data_set(installed):
+    class Samples:
+        def __init__(self):
+            self.x, self.uses = torch.ones(6, 4), torch.zeros(6)
+            self.x[3] = NAN
+            self.transforms = [types.SimpleNamespace(random=random.Random(0))]
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            self.uses[index] += 1
+            return self.x[index] + sum(each.random.random() for each in self.transforms)
+
+    model, samples = nn.Linear(4, 2), Samples()
+    batches = iter(DataLoader(samples, 2))
+    train(model, lambda _: model(next(batches)).sum())
+    assert samples.uses.tolist() == [1] * 6
+    expected = random.Random(0)
+    assert samples.transforms[0].random.random() == [expected.random() for _ in range(7)][-1]
