@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 from torch_training import NAN
 
+from nanguard import NonFiniteError
 from nanguard.patching import patches
 
 
@@ -165,3 +166,47 @@ def test_fetching_a_sample_again_leaves_no_mark_on_the_data_set(installed):
     assert samples.uses.tolist() == [1] * 6
     expected = random.Random(0)
     assert samples.transforms[0].random.random() == [expected.random() for _ in range(7)][-1]
+
+
+def test_nan_that_reaches_nothing_stops_no_run_until_it_is_trained(installed):
+    model = nn.Linear(4, 2)
+    codes = torch.full((8,), 255, dtype=torch.uint8).view(torch.bfloat16)
+    model.codes = nn.Parameter(codes, requires_grad=False)
+    model.unused = nn.Parameter(torch.tensor(NAN))
+    start, scales = model.weight.clone(), iter([1, 1, model.unused])
+    train(model)
+    assert model.weight.isfinite().all() and not torch.equal(model.weight, start)
+    with pytest.raises(NonFiniteError, match="unused"):
+        train(model, lambda x: model(x).sum() * next(scales), bad=None)
+
+
+def test_tensors_that_cannot_be_read_are_left_alone(installed):
+    class Sealed(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, function, *_):
+            if function is not torch.ops.aten.detach.default:
+                raise NotImplementedError(function)
+            return torch.Tensor._make_wrapper_subclass(cls, (2,))
+
+    model = nn.Linear(4, 2)
+    odd = [torch.Tensor._make_wrapper_subclass(Sealed, (2,))]
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        odd.append(torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    for number, tensor in enumerate(odd):
+        model.register_buffer(f"buffer{number}", tensor)
+        model.register_parameter(f"weight{number}", nn.Parameter(tensor, requires_grad=False))
+    train(model)
+    assert model.weight.isfinite().all()
+
+
+def test_the_default_device_can_be_set_back(installed):
+    torch.set_default_device("cpu")
+    try:
+        train(nn.Linear(4, 2))
+    finally:
+        torch.set_default_device(None)
+    assert not [
+        it for it in torch.overrides._get_current_function_mode_stack() if "device" in vars(it)
+    ]

@@ -99,7 +99,8 @@ def replay_sandbox(
 
 def generators_below(roots: Iterable[Any], also: type) -> list[Any]:
     """The random generators among the attributes of objects, and of theirs, whoever wrote them."""
-    found, pending, seen = [], deque(roots), set()
+    found, pending = [], deque(roots)
+    seen: set[int] = set()
     while pending and len(seen) < _MOST_VISITED:
         kind = type(value := pending.popleft())
         if id(value) in seen or issubclass(kind, (type, ModuleType, str, int, float)):

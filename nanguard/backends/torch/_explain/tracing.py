@@ -76,7 +76,9 @@ class Tracer:
         """Suspends tracing during evaluation, which may last for hours and end in no update."""
         if thread.recorder is None and not thread.tracer_waits:
             return  # The hook is for another thread.
-        self._idle = 0 if module.training or torch.is_grad_enabled() else self._idle + 1
+        self._idle = (
+            0 if getattr(module, "training", False) or torch.is_grad_enabled() else self._idle + 1
+        )
         if not self._clients:
             self.stop()
         elif self._idle == _IDLE_CALLS:

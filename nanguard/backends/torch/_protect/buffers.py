@@ -15,7 +15,13 @@ from nanguard.backends.torch._arrays.device import capturing
 from nanguard.backends.torch._device.masks import Masks
 from nanguard.backends.torch._explain import interface as explain
 from nanguard.backends.torch._internals import versions
-from nanguard.backends.torch._protect.parameters import Named, holds_data, local, plain_name
+from nanguard.backends.torch._protect.parameters import (
+    Named,
+    holds_data,
+    is_readable,
+    local,
+    plain_name,
+)
 from nanguard.backends.torch._protect.side_state import statistics
 from nanguard.core.measurements import Fault, Role, faults_in
 from nanguard.core.stats import ScanResult
@@ -227,7 +233,7 @@ class Buffers:
         kept = self._kept.get(name)
         if kept is not None and kept.tensor is tensor:
             return True
-        is_dense = holds_data(tensor) and tensor.layout == torch.strided
+        is_dense = holds_data(tensor) and tensor.layout == torch.strided and is_readable(tensor)
         return is_dense and _internals.wrapped_tensors(local(tensor)) is None
 
 
@@ -277,7 +283,7 @@ def _before_forward(module: nn.Module, args: Any) -> None:
     # A hook on the model itself would be pickled, copied and scripted along with it.
     if versions.is_compiling() or _internals.inside_transform():
         return
-    if module.training or torch.is_grad_enabled():
+    if torch.is_grad_enabled() or getattr(module, "training", False):  # `jit.freeze` removes it.
         take_up_edits()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class StepMeter:
         self.parameters = parameters
         self.baseline = baseline
         self.schedule = schedule
+        self.has_verified = False
         self._clips_seen = thread.clips
 
     def start(
@@ -149,6 +150,9 @@ class Reading:
         self._ordinary = self._scans(each.ordinary for each in self._buffer_scans)
         self._masks = self._scans(each.masks for each in self._buffer_scans)
         self._weights = self._scans([scan_later(*self._meter.weights(optimizer))] if verify else [])
+        self._idle: Collection[str] = ()
+        if verify and not self._meter.has_verified:
+            self._meter.has_verified, self._idle = True, self._meter.parameters.without_gradients()
         self._scaling = self._scalars(_internals.scaler_state(scaler, optimizer) if scaler else [])
         self._unscales = getattr(optimizer, "grad_scale", None) is not None  # as fused ones do
         self._groups = optimizer.param_groups
@@ -201,14 +205,15 @@ class Reading:
         stages = [rules.unscaled(each, scale) for each in seen[-1:]]
         stages += map(_renamed, self._unclipped, self.clippings, repeat(self._names))
         worst = rules.worst_stage([*stages, now])
+        loss = _loss(self._stated, self._losses[kept])
         faults = [
             *self._buffer_faults(),
-            *chain(*map(self._meter.baseline.dead_weights, self._weights)),
+            *(self._dead_weights(loss) if self._weights else ()),
             *chain(*map(scalar_faults, repeat(Role.RATE), self._suspects, self._settings)),
         ]
         unproven = self.narrow and not headroom.is_safe(self._groups, self._largest, now.absmax)
         measurements = Measurements(
-            _loss(self._stated, self._losses[kept]),
+            loss,
             worst,
             faults,
             limit,
@@ -224,6 +229,15 @@ class Reading:
         return MeasuredStep(
             measurements, passes, now, scale, _culprit(passes, scans, self._losses[kept])
         )
+
+    def _dead_weights(self, loss: float | None) -> list[Fault]:
+        """Weights that were never initialised or used, and 4-bit codes that are stored as floats,
+        look like NaN from the start. A finite loss shows that they do no harm."""
+        found = self._meter.baseline.dead_weights(self._weights[0])
+        if loss is None or not math.isfinite(loss):
+            return found
+        self._meter.parameters.excused.update(it.name for it in found if it.name in self._idle)
+        return [each for each in found if each.name not in self._idle]
 
     def _buffer_faults(self) -> Iterator[Fault]:
         results = map(masks.merged, self._ordinary, self._masks)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nanguard.backends.torch import _internals
+from nanguard.backends.torch._arrays.values import FORMATS
 
 Named = tuple[Sequence[str], Sequence[torch.Tensor]]
 
@@ -19,6 +20,7 @@ class Parameters:
         self.models = list(models)
         self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
+        self.excused: set[str] = set()  # They held NaN from the start, and it reached nothing.
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Takes up what the optimizer holds now."""
@@ -39,15 +41,23 @@ class Parameters:
         return [name for name, each in named if each.grad is not None], found
 
     def weights(self) -> Named:
-        """The optimizer's, and the rest of the model's: a frozen NaN is just as deadly."""
+        """The optimizer's, and the rest of the model's: a frozen NaN can be just as deadly."""
         named = [*self._of_models(), *zip(self.names, self.tensors, strict=True)]
         unique = {id(each): (name, each) for name, each in named if holds_floats(each)}
-        return [name for name, _ in unique.values()], [each for _, each in unique.values()]
+        named = [(n, t) for n, t in unique.values() if n not in self.excused or _has_gradient(t)]
+        return [name for name, _ in named], [each for _, each in named]
+
+    def without_gradients(self) -> set[str]:
+        return {name for name, each in zip(*self.weights(), strict=True) if not _has_gradient(each)}
 
     def _of_models(self) -> Iterator[tuple[str, torch.Tensor]]:
         for model in self.models:
             for name, parameter in model.named_parameters():
                 yield plain_name(name), parameter
+
+
+def _has_gradient(tensor: torch.Tensor) -> bool:
+    return not tensor.is_leaf or tensor.grad is not None
 
 
 def _by_group(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
@@ -99,7 +109,16 @@ def holds_data(tensor: torch.Tensor) -> bool:
 
 
 def holds_floats(tensor: torch.Tensor) -> bool:
-    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and holds_data(tensor)
+    is_inexact = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+    return is_inexact and holds_data(tensor) and is_readable(tensor)
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """False for packed floats, and for a wrapper that does not tell what it holds."""
+    kind: Any = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return hasattr(kind, "__tensor_flatten__") or hasattr(kind, "to_local")
+    return not tensor.dtype.is_floating_point or FORMATS[tensor.dtype] is not None
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -172,7 +172,7 @@ class Player:
             if _internals.uncompiled(function) is not function:
                 self.doubt = "which ran without torch.compile"
             module = unwrapped(function)
-            if function.training != entry.state.training:
+            if entry.state.training is not None and function.training != entry.state.training:
                 module.train(entry.state.training)
             # A subclass's own `__call__` ran outside the entry.
             return functools.partial(torch.nn.Module.__call__, module)
