@@ -357,6 +357,14 @@ def test_backward_may_take_arguments_that_a_later_release_adds():
     assert guard.incidents[0].diagnosis.op == "log"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="this release has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_module_is_logged_like_any_other():
+    guard, model, optimizer = linear()
+    frozen = torch.jit.freeze(torch.jit.script(nn.Linear(4, 4).eval()))
+    assert first(guard, optimizer, model(frozen(positive())).mul(0).log().mean()).op == "log"
+
+
 def test_warnings_and_tracebacks_point_at_the_script():
     _, model, _optimizer = linear()
     with warnings.catch_warnings(record=True) as caught:

@@ -165,6 +165,7 @@ def test_a_method_decorated_in_its_class_gets_its_attributes_put_back():
     trainer.step(*batch(0, NAN))
     torch.rand(1, generator=twin)
     assert_same([trainer.steps, trainer.noise.get_state()], [1, twin.get_state()])
+    del Trainer.step  # Caches hold the class, which would keep the guard for later tests.
 
 
 def test_a_gradient_spoiled_after_backward_is_not_called_transient():

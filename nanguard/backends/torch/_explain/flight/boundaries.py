@@ -222,7 +222,7 @@ def on_warning(show: Callable[..., Any], message: Any) -> Any:
 def _wakes(here: Flight, module: Any) -> bool:
     pace = here.pace
     trains = here.slept_in_evaluation and torch.is_grad_enabled()
-    trains = trains and (module is None or module.training)
+    trains = trains and getattr(module, "training", True)
     if not (trains or pace.has_rested()) or _internals.inside_backward() or not may_run(here):
         return False
     pace.grant()

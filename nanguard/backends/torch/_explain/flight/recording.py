@@ -220,7 +220,7 @@ class Flight(TorchFunctionMode):
         if sources.devices and sources.is_capturing():
             return None
         grad, autocast, *_ = self._modes()
-        training = None if module is None else module.training
+        training = getattr(module, "training", None)  # A frozen TorchScript module has none.
         return State(grad, autocast, sources.read(generators), others, training)
 
     def _add_special(

@@ -126,7 +126,7 @@ def _stamp(module: nn.Module) -> object:
     count = dict(_internals.own_buffers(module).items()).get("num_batches_tracked")
     if count is not None and _internals.counts_batches(module):
         return id(count), _internals.version(count)
-    return object() if module.training and _internals.own_buffers(module) else None
+    return object() if _internals.own_buffers(module) and module.training else None
 
 
 def _unnamed(tensors: list[torch.Tensor]) -> tuple[list[str], list[torch.Tensor]]:
