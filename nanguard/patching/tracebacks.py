@@ -27,5 +27,15 @@ def hide_own_frames(error: BaseException, wrapped: object = None) -> None:
         code = entry.tb_frame.f_code
         foreign = foreign or code is inner or is_user_file(code.co_filename)
         if not (foreign and is_own_file(code.co_filename)):
-            entry.tb_next, kept = kept, entry
+            entry.tb_next = kept
+            kept = _after_detour(entry) or entry
     error.__traceback__ = kept
+
+
+def _after_detour(entry: TracebackType) -> TracebackType | None:
+    """A function of PyTorch's reaches the flight recorder by a dispatcher, and is called again."""
+    dispatcher = entry.tb_next
+    if dispatcher is None or dispatcher.tb_frame.f_code.co_name != "handle_torch_function":
+        return None
+    again = dispatcher.tb_next
+    return again if again and again.tb_frame.f_code is entry.tb_frame.f_code else None

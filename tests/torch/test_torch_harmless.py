@@ -3,6 +3,7 @@
 import collections
 import pickle
 import random
+import traceback
 import types
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch_training import NAN
 
 from nanguard import NonFiniteError
 from nanguard.patching import patches
+from nanguard.patching.tracebacks import hide_own_frames
 
 
 @pytest.fixture(autouse=True)
@@ -210,3 +212,11 @@ def test_the_default_device_can_be_set_back(installed):
     assert not [
         it for it in torch.overrides._get_current_function_mode_stack() if "device" in vars(it)
     ]
+
+
+def test_the_printed_traceback_shows_no_detour_through_the_recorder(installed):
+    with pytest.raises(RuntimeError) as caught:
+        nn.Linear(4, 2)(torch.ones(4)).backward()
+    hide_own_frames(caught.value)
+    names = [each.name for each in traceback.extract_tb(caught.value.__traceback__)]
+    assert names[1:] == ["backward", "backward", "_make_grads"]
