@@ -87,6 +87,7 @@ def test_a_dry_run_passes(installed, mode):
     assert model[0].weight.grad.shape == (2, 4)
 
 
+@pytest.mark.skipif(not hasattr(torch.utils, "swap_tensors"), reason="new in PyTorch 2.2")
 def test_weights_and_gradients_may_be_swapped(installed):
     model = nn.Linear(4, 2)
     train(model, bad=None)

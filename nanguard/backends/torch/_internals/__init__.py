@@ -37,6 +37,11 @@ VMAP = "torch._functorch.apis:vmap_impl"
 
 _COMPILER = "torch._dynamo.eval_frame"
 _COMPLETE_WRAPPERS = ("torch.distributed.", "torch.nested.")
+# The oldest releases lack these two. A batched tensor has no storage of its own.
+_mode_for = getattr(torch._C, "_get_dispatch_mode", None)
+_is_batched: Callable[[torch.Tensor], bool] = getattr(
+    torch._C._functorch, "is_legacy_batchedtensor", lambda each: not torch._C._has_storage(each)
+)
 _VERSION = operator.attrgetter("_version")
 _HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -149,14 +154,14 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_stand_in(tensor: object) -> bool:
     """A tensor that has no values, or whose operations are being traced into a graph."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    if _mode_for is not None and _mode_for(torch._C._TorchDispatchModeKey.PROXY):
         return True
     return isinstance(tensor, torch._subclasses.FakeTensor) or getattr(tensor, "is_meta", False)
 
 
 def is_batched(tensor: object) -> bool:
     """Whether it stands for many, as under `is_grads_batched` and a vectorized `jacobian`."""
-    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return isinstance(tensor, torch.Tensor) and _is_batched(tensor)
 
 
 def wrapped_tensors(tensor: Any) -> list[torch.Tensor] | None:
