@@ -119,7 +119,7 @@ def run() -> Iterator[Row]:
 # The seconds of work in each process, and the targets with the flight recorder and without it.
 WORKS = {
     "step, 784-256-10 MLP, batch 64": (partial(training, mlp), 1.0, 1.20, 1.10),
-    "step of 3,000 tiny calls outside any module": (partial(training, tiny_calls), 2.0, 1.10, None),
-    "evaluation of that MLP, with no update": (evaluation, 2.0, 1.10, None),
+    "step of 3,000 tiny calls outside any module": (partial(training, tiny_calls), 4.0, 1.10, None),
+    "evaluation of that MLP, with no update": (evaluation, 4.0, 1.10, None),
     "step, GPT-2, 4 layers, width 256, 8 x 128 tokens": (partial(training, gpt2), 3.0, 1.02, None),
 }

@@ -221,3 +221,13 @@ def test_the_printed_traceback_shows_no_detour_through_the_recorder(installed):
     hide_own_frames(caught.value)
     names = [each.name for each in traceback.extract_tb(caught.value.__traceback__)]
     assert names[1:] == ["backward", "backward", "_make_grads"]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_buffer_that_cannot_be_compared_does_not_hinder_a_skip(installed):
+    model = nn.Linear(2, 2)
+    model.register_buffer("rotation", torch.ones(2, dtype=torch.complex32))
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    model(torch.full((2, 2), NAN)).sum().backward()
+    optimizer.step()
+    assert [each.action for each in installed] == ["skip"] and model.weight.isfinite().all()

@@ -293,7 +293,8 @@ def _put_back(module: nn.Module, key: str, kept: _Kept) -> None:
     assert tensor is not None
     values = local(tensor)
     copy = kept.copy.to(values.device, values.dtype)
-    if values.shape == copy.shape and torch.equal(values, copy):
+    comparable = values.shape == copy.shape and values.dtype is not torch.complex32
+    if comparable and torch.equal(values, copy):
         return  # A constant may be an expanded view, which cannot be written.
     if tensor is kept.tensor and values.shape == copy.shape and not tensor.is_inference():
         values.copy_(copy)
