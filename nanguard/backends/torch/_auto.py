@@ -63,7 +63,8 @@ def on_new_optimizer(
     original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     original(optimizer, *args, **kwargs)
-    if not versions.is_compiling() and _is_unguarded(optimizer):
+    is_real = not (versions.is_compiling() or _internals.inside_fake_mode())
+    if is_real and _is_unguarded(optimizer):
         _protect(optimizer)
 
 

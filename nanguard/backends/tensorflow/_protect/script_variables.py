@@ -33,6 +33,8 @@ class TensorFlowReader(VariableReader):
         spread = isinstance(value, tf.distribute.DistributedValues)
         if spread or not (tf.executing_eagerly() and is_inexact(value)):
             return None
+        if not hasattr(value, "handle") or tf.is_symbolic_tensor(value.handle):
+            return None  # It is a v1 graph's, and has a value only in a session.
         with tracing.log_paused():
             return value.read_value()
 

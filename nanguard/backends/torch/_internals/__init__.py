@@ -159,6 +159,11 @@ def is_stand_in(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor) or getattr(tensor, "is_meta", False)
 
 
+def inside_fake_mode() -> bool:
+    """Real tensors cannot be read there."""
+    return _mode_for is not None and bool(_mode_for(torch._C._TorchDispatchModeKey.FAKE))
+
+
 def is_batched(tensor: object) -> bool:
     """Whether it stands for many, as under `is_grads_batched` and a vectorized `jacobian`."""
     return isinstance(tensor, torch.Tensor) and _is_batched(tensor)
