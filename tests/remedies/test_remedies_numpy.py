@@ -113,7 +113,7 @@ def test_an_edit_of_a_last_line_with_no_newline_adds_the_import_that_it_needs(mo
     Path("train.py").write_text(
         script("numpy", "loss = nll(h * h * k)", 0, imports="from losses import nll")
     )
-    incidents, _ = run_guarded("train.py")
+    incidents, _ = run_guarded(Path("train.py").absolute())
     subprocess.run(["git", "apply"], input=incidents[0].diagnosis.patch.encode(), check=True)
     assert Path("losses.py").read_text() == (
         "from numpy import log\nimport numpy as np\n"
@@ -132,7 +132,7 @@ def test_a_file_that_has_changed_since_it_was_run_gets_no_patch():
     edit = "import pathlib; me = pathlib.Path(__file__)\n"
     edit += "me.write_text(me.read_text().replace('h * h ' + '* k', 'h * k * h'))"
     Path("train.py").write_text(script("numpy", LOG, 0, imports=edit))
-    incidents, _ = run_guarded("train.py")
+    incidents, _ = run_guarded(Path("train.py").absolute())
     assert incidents[0].diagnosis.patch is None
 
 
@@ -140,7 +140,7 @@ def test_each_origin_is_searched_once(monkeypatch):
     searches, run = [], search._Search.run
     monkeypatch.setattr(search._Search, "run", lambda *args: searches.append(1) or run(*args))
     Path("train.py").write_text(script("numpy", LOG, 0).replace("ks[1,", "ks[1:,"))
-    first, second = (each.diagnosis.patch for each in run_guarded("train.py")[0])
+    first, second = (each.diagnosis.patch for each in run_guarded(Path("train.py").absolute())[0])
     assert first and first == second and len(searches) == 1
 
 
