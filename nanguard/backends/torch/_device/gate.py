@@ -22,13 +22,13 @@ from nanguard.backends.torch._protect.measure import MeasuredStep, Reading
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.torch._protect.ranks import in_process_group
 from nanguard.backends.torch._protect.side_state import statistics
-from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
 from nanguard.core.decision import Decision
 from nanguard.core.measurements import Fault, Measurements
 from nanguard.core.pending import PendingIncident
 from nanguard.core.sites import current_site
 from nanguard.guard.interfaces import Gate, Replayable
+from nanguard.guard.side_state.review import Review
 from nanguard.patching.patches import shadowed
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

@@ -24,6 +24,7 @@ from nanguard.core.scan import measure
 from nanguard.core.sites import is_own_file, locals_of
 from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
+from nanguard.guard.replay.failures import causes_of
 from nanguard.guard.replay.log import Entry, Result, line_at
 from nanguard.guard.supervisor import Supervisor
 from nanguard.reporting.console import say
@@ -71,7 +72,7 @@ class _CheckReplay(LogReplay):
 
 
 def explain_error(supervisor: Supervisor, setting: Setting, error: BaseException) -> None:
-    flight, chain = setting.flight, _chain(error)
+    flight, chain = setting.flight, list(causes_of(error))
     if any(isinstance(each, NonFiniteError | KeyboardInterrupt | MemoryError) for each in chain):
         return
     error = next(filter(_names_numbers, chain), error)
@@ -198,11 +199,3 @@ def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
 def _text(frame: FrameType, line: int, before: int) -> str:
     file = frame.f_code.co_filename
     return "".join(linecache.getline(file, each) for each in range(line - before, line + 1))
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    found: list[BaseException] = []
-    while error is not None and not any(error is each for each in found):
-        found.append(error)
-        error = error.__cause__ or error.__context__
-    return found

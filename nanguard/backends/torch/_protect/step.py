@@ -16,8 +16,8 @@ from nanguard.backends.torch._protect.buffers import keep_others
 from nanguard.backends.torch._protect.gate import TorchGate
 from nanguard.backends.torch._protect.optimizer import ProtectedOptimizer, protected_of
 from nanguard.backends.torch._protect.plain import admit_plainly
-from nanguard.backends.torch._protect.side_state.review import Review
 from nanguard.backends.torch._thread import thread
+from nanguard.guard.side_state.review import Review
 from nanguard.guard.step import replaying
 
 _LEARNING = 3  # updates, in which an optimizer shows whether it moves weights before its closure

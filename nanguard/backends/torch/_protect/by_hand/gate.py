@@ -21,12 +21,13 @@ from nanguard.backends.torch._protect.models import models_around
 from nanguard.backends.torch._protect.parameters import Parameters, plain_name
 from nanguard.backends.torch._protect.saving import save_weights
 from nanguard.backends.torch._protect.side_state import statistics
-from nanguard.backends.torch._protect.side_state.review import Review, Surroundings
+from nanguard.backends.torch._protect.side_state.review import Surroundings
 from nanguard.backends.torch._protect.side_state.variables import visible_variables
 from nanguard.core import rules
 from nanguard.core.measurements import Fault, Measurements, WeightBaseline
 from nanguard.core.pending import PendingIncident
 from nanguard.guard.interfaces import Gate, SavedWeights
+from nanguard.guard.side_state.review import Review
 from nanguard.guard.supervisor import Supervisor
 
 Gradients = list[torch.Tensor | None]  # one for each weight

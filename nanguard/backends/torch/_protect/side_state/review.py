@@ -11,10 +11,7 @@ from nanguard.backends.torch import _internals
 from nanguard.backends.torch._protect.side_state.variables import TorchReader
 from nanguard.core.incident import Diagnosis
 from nanguard.guard.side_state import review
-from nanguard.guard.side_state.review import Review
 from nanguard.reporting.failures import WarnOnError
-
-__all__ = ["Review", "Surroundings"]
 
 # What a network that has lost its normalisation dies of.
 _SYMPTOMS = ("divergence", "overflow", "norm-overflow", "unknown")
