@@ -28,7 +28,8 @@ def test_a_call_is_read_by_the_next_until_one_is_bad(reads):
     state, counts, buffer = (weights(), tx.init(weights())), [], batch(0)
     for x in (*CLEAN, batch(3, 6), batch(4)):
         buffer[:] = x
-        state = train(step, state, [buffer])
+        # JAX reads an aligned array in place, after the call has returned.
+        state = jax.block_until_ready(train(step, state, [buffer]))
         buffer[:] = 0  # as a loader that fills one array does
         counts.append(len(reads))
     assert counts == [1, 1, 2, 3, 5]

@@ -349,8 +349,9 @@ def test_fast_inference_with_nested_tensors_is_unchanged():
     model, batch = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 8)
     padding = torch.tensor([[False, False, True], [False, False, False]])
 
-    with torch.no_grad(), pytest.warns(UserWarning, match="nested tensors"):
+    with torch.no_grad():
         expected = model(batch, src_key_padding_mask=padding)
+    assert not expected[padding].any()  # Only the path with nested tensors leaves padding at 0.
     with torch.no_grad(), TorchRecorder():
         assert torch.equal(model(batch, src_key_padding_mask=padding), expected)
 
