@@ -398,21 +398,24 @@ def test_steps_may_each_run_in_a_new_thread(installed):
     assert [(each.step, each.diagnosis.rows) for each in installed] == [(2, [3])]
 
 
-def test_no_garbage_is_collected_while_the_recorder_holds_the_generators_lock(installed):
-    model, x, inside = make_model(), batch(0)[0], []
+def test_no_garbage_is_collected_while_a_generators_lock_is_held(installed):
+    model, x, collecting = make_model(), batch(0)[0], {}
+    model.noise = torch.Generator()
     optimizer = optim.SGD(model.parameters(), 0.1)
 
     def note_call(frame, event, function):
-        if event.startswith("c_") and function == torch.default_generator.get_state:
-            inside.append(gc.isenabled())
+        owner = getattr(function, "__self__", None)
+        if type(owner) is torch.Generator and function.__name__ == "get_state":
+            collecting.setdefault(owner is model.noise, set()).add(gc.isenabled())
 
     sys.setprofile(note_call)
     try:
-        model(x).sum().backward()
+        (model(x).sum() * torch.nan).backward()
+        optimizer.step()
     finally:
         sys.setprofile(None)
-    optimizer.step()
-    assert inside and not any(inside) and gc.isenabled()
+    assert installed[0].diagnosis is not None  # so a replay has read the generators too
+    assert collecting == {True: {False}, False: {False}} and gc.isenabled()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot pass for a new one")

@@ -29,19 +29,23 @@ from nanguard.reporting.console import say
 
 Reader = Callable[[Any], Any]  # gives a variable's value as an array of floats, or None
 
-_ABOUT_NUMBERS = re.compile(
-    r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|Condition x|invertible|"
-    r"assertion failed|Expected '.*' to be true|Cholesky|positive.definite|converge|diverge",
+ABOUT_NUMBERS = re.compile(
+    r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|invalid (values|numeric)|"
+    r"between 0 and 1|positive.definite|Cholesky|invertible|ill-conditioned|infeasible|"
+    r"converge|diverge|"
+    # An assertion inside a graph or a kernel is always about the values of arrays.
+    r"device-side assert|Condition x|assertion failed: \[|Expected '.*' to be true",
     re.IGNORECASE,
 )
-_ABOUT_SHAPES = re.compile(r"\b(shape|size|rank|ndim|len|dtype|isinstance|None)\b")
+ABOUT_SHAPES = re.compile(r"\b(shape|size|rank|n?dim|len|dtype|device|isinstance|None)\b")
 _MISTAKES = (LookupError, NameError, AttributeError, TypeError, OSError, MemoryError)
 
 
 def is_about_numbers(error: BaseException) -> bool:
     """TensorFlow's messages quote a stack, in indented lines that say nothing of the error."""
     lines = (each for each in str(error).splitlines()[:2000] if not each.startswith("  "))
-    return any(_ABOUT_NUMBERS.search(each[:2000]) for each in lines)
+    named = any(ABOUT_NUMBERS.search(each[:2000]) for each in lines)
+    return named and not isinstance(error, _MISTAKES)
 
 
 def host_floats(value: Any) -> Any:
@@ -78,7 +82,7 @@ class Evidence:
         elif not (exits or isinstance(statement, ast.Raise)):
             tests = [statement] if by_message and hasattr(statement, "value") else []
         for test in filter(None, tests):
-            if by_message or not _ABOUT_SHAPES.search(ast.unparse(test)):
+            if by_message or not ABOUT_SHAPES.search(ast.unparse(test)):
                 self.lines.update((file, at) for at in range(test.lineno, test.end_lineno + 1))
                 self.values.update(_bad_values(test, frame, self._read))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import random
 import sys
@@ -115,10 +116,26 @@ def generators_below(roots: Iterable[Any], also: type) -> list[Any]:
     return found
 
 
+def read_state(get_state: Callable[..., Any], *args: Any) -> Any:
+    """Calls a generator's getter, while the garbage collector is paused.
+
+    PyTorch makes the state's tensor while it holds the generator's lock. Before Python 3.12 that
+    can start a collection, in which another thread may take the GIL and wait for the lock for ever.
+    """
+    collects = gc.isenabled()
+    try:
+        if collects:
+            gc.disable()
+        return get_state(*args)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+    return read_state(getattr(generator, "get_state", None) or generator.getstate)
 
 
 def _set_state(generator: Any, state: Any) -> None:

@@ -24,7 +24,7 @@ from nanguard.core.scan import measure
 from nanguard.core.sites import is_own_file, locals_of
 from nanguard.diagnosis import limits
 from nanguard.diagnosis.trace import Trace
-from nanguard.guard.replay.failures import causes_of
+from nanguard.guard.replay.failures import ABOUT_NUMBERS, ABOUT_SHAPES, causes_of, is_about_numbers
 from nanguard.guard.replay.log import Entry, Result, line_at
 from nanguard.guard.supervisor import Supervisor
 from nanguard.reporting.console import say
@@ -32,13 +32,6 @@ from nanguard.reporting.console import say
 if TYPE_CHECKING:
     from nanguard.backends.torch._explain.replay.traced import StepPlayer
 
-_ABOUT_NUMBERS = re.compile(
-    r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|invalid (values|numeric)|"
-    r"between 0 and 1|positive.definite|converge|infeasible|ill-conditioned|diverge|"
-    r"device-side assert",
-    re.IGNORECASE,
-)
-_ABOUT_SHAPES = re.compile(r"\b(shape|size|dim|ndim|len|dtype|device|isinstance|None)\b")
 _TESTS = frozenset({"isnan", "isinf", "isfinite", "isposinf", "isneginf"})
 _MOST_READS, _NEAR = 8, 15  # and lines between a check and its `raise`
 
@@ -75,7 +68,7 @@ def explain_error(supervisor: Supervisor, setting: Setting, error: BaseException
     flight, chain = setting.flight, list(causes_of(error))
     if any(isinstance(each, NonFiniteError | KeyboardInterrupt | MemoryError) for each in chain):
         return
-    error = next(filter(_names_numbers, chain), error)
+    error = next(filter(is_about_numbers, chain), error)
     goals = _goals(flight, error, chain)
     log, warn = flight.log.all_entries(), supervisor.warn_on_error
     source = _CheckReplay(setting, log, goals, flight.updated, warn)
@@ -88,7 +81,7 @@ def explain_error(supervisor: Supervisor, setting: Setting, error: BaseException
             with contextlib.suppress(limits.Abandoned):
                 faults = source.faults()
         explained = bool(faults)
-        if not explained and _names_numbers(error) and flight.reported < flight.updated:
+        if not explained and is_about_numbers(error) and flight.reported < flight.updated:
             found = _suspects(error).items()
             faults = [Fault(Role.CHECK, name, measure(each)) for name, each in found][:1]
         if faults:
@@ -99,7 +92,7 @@ def explain_error(supervisor: Supervisor, setting: Setting, error: BaseException
 
 def _goals(flight: Flight, error: BaseException, chain: list[BaseException]) -> list[Entry]:
     entries = [each for each in flight.log.all_entries() if each.number >= flight.updated]
-    by_message, by_check = _names_numbers(error), _is_a_check(error)
+    by_message, by_check = is_about_numbers(error), _is_a_check(error)
     if flight.failed is not None and flight.failed[1] in map(id, chain):
         failed = flight.failed[0]
         return [failed] if by_message or (by_check and _suspects(error)) else []
@@ -147,7 +140,7 @@ def _suspects(error: BaseException) -> dict[str, torch.Tensor]:
         bad = [name for name, each in stats.items() if not each.finite]
         words = set(re.findall(r"\w+", _text(frame, line, 2)))
         named = [name for name in bad if name in words]
-        if not _names_numbers(error):
+        if not is_about_numbers(error):
             if named or depth:
                 return {name: tensors[name] for name in named}
             continue
@@ -156,12 +149,6 @@ def _suspects(error: BaseException) -> dict[str, torch.Tensor]:
         if found:
             return {name: tensors[name] for name in sorted(found, key=lambda it: not stats[it].nan)}
     return {}
-
-
-def _names_numbers(error: BaseException) -> bool:
-    if isinstance(error, LookupError | NameError | AttributeError | TypeError | OSError):
-        return False
-    return _ABOUT_NUMBERS.search(str(error)[:2000]) is not None
 
 
 def _is_a_check(error: BaseException) -> bool:
@@ -177,13 +164,13 @@ def _is_a_check(error: BaseException) -> bool:
     ):
         return False
     text = _text(entry.tb_frame, entry.tb_lineno, _NEAR)
-    return _is_assertion_on_values(error) or _ABOUT_NUMBERS.search(text) is not None
+    return _is_assertion_on_values(error) or ABOUT_NUMBERS.search(text) is not None
 
 
 def _is_assertion_on_values(error: BaseException) -> bool:
     innermost = _frames(error)[:1]
     texts = [_text(frame, line, 0) for frame, line in innermost]
-    return isinstance(error, AssertionError) and not any(map(_ABOUT_SHAPES.search, texts))
+    return isinstance(error, AssertionError) and not any(map(ABOUT_SHAPES.search, texts))
 
 
 def _is_finite_number(note: Any) -> bool:

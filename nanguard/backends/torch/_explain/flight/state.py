@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import random
 import sys
 import weakref
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 
 from nanguard.backends.torch._internals import versions
-from nanguard.guard.replay.sandbox import RandomState
+from nanguard.guard.replay.sandbox import RandomState, read_state
 
 _OTHER_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -141,19 +140,10 @@ def _module_of(device: torch.device) -> Any:
 
 def _get_state(source: Any) -> bytes:
     """As bytes, since small tensors that are kept between activations fragment the heap."""
-    # PyTorch makes the tensor while it holds the generator's lock. Before Python 3.12 that can
-    # start a collection, in which another thread may take the GIL and wait for that lock for ever.
-    collects = gc.isenabled()
-    try:
-        if collects:
-            gc.disable()
-        if type(source) is torch.device:
-            state = _module_of(source).get_rng_state(source).cpu()
-        else:
-            state = source.get_state()
-    finally:
-        if collects:
-            gc.enable()
+    if type(source) is torch.device:
+        state = read_state(_module_of(source).get_rng_state, source).cpu()
+    else:
+        state = read_state(source.get_state)
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
