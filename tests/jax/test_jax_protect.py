@@ -263,6 +263,27 @@ def test_other_state_is_put_back_but_keys_go_on(guard):
     assert_same(after, state)
 
 
+@pytest.mark.parametrize("in_scan", [False, True])
+@pytest.mark.parametrize("corrected", ["average", "unbiased"])  # before and after its source
+def test_state_that_is_made_from_other_state_is_put_back(guard, corrected, in_scan):
+    tx = guard.protect(optax.sgd(0.1))
+
+    def step(params, stats, x):
+        count, hidden = stats["count"] + 1, 0.9 * stats["hidden"] + 0.1 * x.mean(0)
+        stats = {"count": count, "hidden": hidden, corrected: hidden / (1 - 0.9**count)}
+        return make_step(tx)(params, tx.init(params), x)[0], stats
+
+    @jax.jit
+    def call(params, stats, x):
+        if in_scan:
+            return jax.lax.scan(lambda it, x: (step(*it, x), None), (params, stats), x[None])[0]
+        return step(params, stats, x)
+
+    zeros = jnp.zeros(FEATURES)
+    state = call(weights(), {"count": 0, "hidden": zeros, corrected: zeros}, batch(0))
+    assert_same(call(*state, batch(1, bad_row=2)), state)
+
+
 def test_two_optimizers_decide_apart(guard):
     tx = guard.protect(optax.sgd(0.1))
 

@@ -60,7 +60,12 @@ def find_pairs(
     if carries is None:
         matches = _match(graph, lineages, result_names)
     else:
-        matches = [(old, new, True) for old, new in carries if _evolves(graph, old, new)]
+        evolving = {graph.ins[old] for old, new in carries if _evolves(graph, old, new)}
+        matches = [
+            (old, new, True)
+            for old, new in carries
+            if graph.ins[old] in evolving or _is_derived(graph.outs[new], lineages, evolving)
+        ]
     pairs = []
     learned = [slot for slot in graph.outs if lineages.get(slot, Lineage()).role]
     trained = functools.cache(lambda: ancestors(learned))
@@ -97,6 +102,10 @@ def _counts_steps(old: Slot, new: Slot, trained: Callable[[], set[Slot]]) -> boo
 def _evolves(graph: Graph, old: int, new: int) -> bool:
     before, after = graph.ins[old], graph.outs[new]
     return after is not before and before in ancestors([after])
+
+
+def _is_derived(slot: Slot, lineages: Mapping[Slot, Lineage], state: set[Slot]) -> bool:
+    return slot.maker is not None and not state.isdisjoint(lineages.get(slot, Lineage()).sources)
 
 
 def _learning_inputs(graph: Graph, inner: Mapping[Node, Sequence[Pair]]) -> Iterator[Slot]:
@@ -158,18 +167,21 @@ def _match(
     options = []
     for new, (slot, path) in enumerate(zip(graph.outs, results, strict=True)):
         sources = lineages.get(slot, Lineage()).sources - {slot}
-        alike = by_last_key.get(path[-1], ()) if path and not sources else ()
+        # One field may be made from another, as Haiku's corrected average is from its raw one.
+        named = any(_shared(paths[each], path) for each in sources)
+        alike = by_last_key.get(path[-1], ()) if path and not named else ()
         namesakes = [each for each in alike if same_field(each, new)]
         ranked = sorted(
-            (each for each in sources or namesakes if _interchangeable(each, slot)),
+            (each for each in {*sources, *namesakes} if _interchangeable(each, slot)),
             key=lambda each: (-_shared(paths[each], path), each is not slot, places[each]),
         )
         if ranked and ranked[0] is not slot:
-            options.append((not sources, len(ranked), new, ranked))
+            agreement = _shared(paths[ranked[0]], path)
+            options.append((ranked[0] not in sources, len(ranked), -agreement, new, ranked))
 
     # An average of the weights comes from itself and from them; they come from themselves alone.
     matches, taken = [], set()
-    for *_, new, ranked in sorted(options, key=lambda option: option[:3]):
+    for *_, new, ranked in sorted(options, key=lambda option: option[:4]):
         old = next((each for each in ranked if each not in taken), None)
         if old is not None:
             taken.add(old)
