@@ -80,6 +80,35 @@ def test_a_step_that_cannot_be_rewritten_still_skips(monkeypatch, messages):
     assert "ZeroDivisionError" in message
 
 
+def unknown_to_xla(x):
+    return jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+
+def too_large_for_memory(x):
+    return x + jnp.sort(jax.lax.iota("float32", 2**58) * x.sum())[0]
+
+
+@pytest.mark.own_failure
+@pytest.mark.parametrize("failing", [unknown_to_xla, too_large_for_memory])
+def test_a_step_whose_checks_fail_in_xla_still_skips(monkeypatch, messages, failing):
+    run = Rewriter.run
+    monkeypatch.setattr(Rewriter, "run", lambda *a: run(*a[:3], [*a[3][:-1], failing(a[3][-1])]))
+    tx = Guard().protect(optax.sgd(0.1))
+    step = jax.jit(make_step(tx))
+    assert_same(train(step, (weights(), tx.init(weights())), [batch(0, 1)] * 2)[0], weights())
+    (message,) = messages()
+    assert "could not be run with its checks" in message
+
+
+@pytest.mark.parametrize("failing", [unknown_to_xla, too_large_for_memory])
+def test_a_steps_own_failure_in_xla_is_not_blamed_on_the_checks(messages, failing):
+    tx = Guard().protect(optax.sgd(0.1))
+    step = jax.jit(make_step(tx, lambda params, x: loss_fn(params, failing(x))))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"no_such_kernel|RESOURCE_EXHAUSTED"):
+        step(weights(), tx.init(weights()), batch(0))
+    assert messages() == []
+
+
 def test_a_loop_is_replayed_in_silence_from_what_fed_it():
     guard, logged = Guard(), []
     tx = guard.protect(optax.sgd(0.1))

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format
+from jax.extend.core import jaxpr_as_fun
 
 from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
@@ -71,7 +73,8 @@ class Program:
         self.data = sorted(set(range(len(plan.graph.ins))) - {pair.old for pair in self.state})
         self.name, self.result_names = parameters["name"], result_names(parameters["jaxpr"])
         self.only_zeroes = not self.carries_weights and any(g.tag.hand_written for g in gates)
-        self.unguarded = False  # its guarded form could not be traced
+        self.has_run = False
+        self.unguarded = False  # its guarded form could not be run
         self.evaluates = False  # a NaN among its scalar results is worth a warning
         self.loses_results = False  # the script donates them elsewhere before its next step
         # Where an update is, that no gate reaches.
@@ -94,7 +97,7 @@ class Program:
         self.silent = dataclasses.replace(self.rewriter, silent=True)
         self._shardings = [_placement(None, each) for each in parameters["in_shardings"]]
         self._manual = any(node.op == "shard_map" for node in nodes)
-        self.run = self._compile(parameters)
+        self.run, self.run_plain = self._compile(parameters)
         self._iterations: dict[JaxprPlan, Any] = {}
 
     def head(self, losses: Sequence[float]) -> np.ndarray:
@@ -207,7 +210,13 @@ class Program:
         keep = size <= _MOST_KEPT_BYTES and any(each.replay for each in policies)
         return [at for at in wanted if at in returned or not keep]
 
-    def _compile(self, parameters: dict[str, Any]) -> Any:
+    def _compile(self, parameters: dict[str, Any]) -> tuple[Any, Any]:
+        """The function with its checks, and without them. Each compiles at its first call."""
+        original: Any = weakref.ref(parameters["jaxpr"])  # This program ends when that does.
+
+        def plain(head: None, earlier: None, *args: Any) -> Any:
+            return *jaxpr_as_fun(original())(*args), None
+
         def guarded(head: Any, earlier: Any, *args: Any) -> Any:
             try:
                 with _versions.on_mesh_of(args):
@@ -221,13 +230,14 @@ class Program:
             return [_placement(layout, sharding) for layout, sharding in given]
 
         guarded.__name__ = guarded.__qualname__ = parameters["name"]
-        return jax.jit(
-            guarded,
+        jit = functools.partial(
+            jax.jit,
             in_shardings=(None, None, *placements("in")),
             out_shardings=(*placements("out"), None),
             donate_argnums=[2 + at for at in self.donated],
             compiler_options=dict(parameters["compiler_options_kvs"]),
         )
+        return jit(guarded), jit(plain)
 
 
 def is_guarded_form(jaxpr: Any) -> bool:

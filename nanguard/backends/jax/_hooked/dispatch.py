@@ -20,7 +20,7 @@ from nanguard.backends.jax._explain.labels import label_arguments
 from nanguard.backends.jax._explain.trial import remember_call
 from nanguard.backends.jax._hooked import calls
 from nanguard.backends.jax._hooked.evaluation import Evaluation, is_evaluation
-from nanguard.backends.jax._leaves import is_inexact
+from nanguard.backends.jax._leaves import is_deleted, is_inexact
 from nanguard.backends.jax._protect.by_hand import guard_if_training
 from nanguard.backends.jax._protect.optimizer import Model, ProtectedOptimizer
 from nanguard.backends.jax._protect.snapshot import capture
@@ -123,17 +123,20 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
     try:
         with _versions.unrestricted():
             *results, record = program.run(head, loss_on_device, *args)
+            if optimizers and not program.has_run:  # A lack of memory may show only then.
+                record.block_until_ready()
     except RewriteError as error:
-        program.unguarded = True
-        firm = any(not gate.tag.tentative for gate in program.plan.all_gates())
-        _give_up(firm, bool(optimizers), error.__cause__ or error)
+        _drop_checks(program, error.__cause__ or error)
         return None
     except Exception as error:
+        if (plain := _try_without_checks(program, args, error)) is not None:
+            return plain
         if (supervisor := _supervisor_of(program)) is not None:
             explain_failure(supervisor, program.plan, args, error)
         raise
     finally:
         thread.in_own_call = was_own
+    program.has_run = True
     if not optimizers:
         return _after_gradients(program, args, results, record)
 
@@ -154,6 +157,25 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
         id(results[at]): (at, weakref.ref(results[at])) for at in program.unpaired
     }
     return results
+
+
+def _try_without_checks(program: Program, args: list[Any], error: Exception) -> list[Any] | None:
+    """The results of a first call that XLA could not compile or fit, if the checks were why."""
+    if program.has_run or "callback" in str(error).lower() or any(map(is_deleted, args)):
+        return None
+    try:
+        with _versions.unrestricted():
+            results = jax.block_until_ready(program.run_plain(None, None, *args))[:-1]
+    except Exception:
+        return None
+    _drop_checks(program, error)
+    return list(results)
+
+
+def _drop_checks(program: Program, error: BaseException) -> None:
+    program.unguarded = True
+    firm = any(not gate.tag.tentative for gate in program.plan.all_gates())
+    _give_up(firm, bool(program.updated), error)
 
 
 def _must_wait(program: Program, earlier: list[GradientCall]) -> bool:
@@ -258,7 +280,7 @@ def _give_up(has_optimizer: bool, has_gates: bool, error: BaseException) -> None
         )
     if has_optimizer or has_gates:
         reason = f"{type(error).__name__}: {str(error)[:300]}"
-        say(printable(f"a step could not be compiled with its checks ({reason}). {outcome}"))
+        say(printable(f"a step could not be run with its checks ({reason}). {outcome}"))
 
 
 def _gradient_calls_for(optimizers: list[ProtectedOptimizer]) -> list[GradientCall]:
