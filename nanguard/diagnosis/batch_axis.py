@@ -80,7 +80,13 @@ def _choose_axis(entries: list[Value], told: int | None) -> tuple[int, int]:
     sizes = Counter(value.shape[0] for value in entries)
     if any(value.shape[1:2] == (told,) and value.shape[0] != told for value in entries):
         return told or 0, 1  # time comes first
-    return (told if told in sizes else max(sizes, key=sizes.__getitem__, default=0)) or 0, 0
+    if told in sizes:
+        return told or 0, 0
+    size = max(sizes, key=sizes.__getitem__, default=0)
+    # A few small arrays of a layer's own, such as a power iteration's, must not outvote the data.
+    elements = sum(math.prod(value.shape) for value in entries if value.shape[0] == size)
+    larger = (each for each in entries if len(each.shape) > 1 and math.prod(each.shape) > elements)
+    return next((it.shape[0] for it in larger if it.stats.nan and size not in it.shape), size), 0
 
 
 def _depending_on_data(trace: Trace) -> set[Value]:

@@ -1,5 +1,8 @@
 """The recorder follows a fault through JAX's transformations, to the line marked `# here`."""
 
+import functools
+import runpy
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -141,3 +144,40 @@ def test_a_decomposition_goes_by_its_public_name():
     found = nanguard.explain(jax.grad(lambda m: jnp.linalg.eigh(m)[1][0, 1]), jnp.eye(2))
     assert (found.op, found.cause) == ("eigh", "singularity")
     assert "eigenvalues" in found.detail
+
+
+def test_a_custom_derivative_may_have_static_arguments():
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 4))
+    def root(x, power, axis=None, weights=None, signed=False):
+        return x ** (1 / power)  # here
+
+    root.defjvp(lambda power, _, __, primals, tangents: (root(primals[0], power), tangents[0]))
+
+    @jax.jit
+    def loss(x):
+        return lax.scan(lambda h, _: (root(h, 2, signed=False), None), x, length=1)[0].sum()
+
+    found = nanguard.explain(loss, -jnp.ones(3))
+    assert (found.cause, found.source[-6:]) == ("domain", "# here")
+
+
+def test_small_arrays_beside_the_batch_do_not_hide_its_rows():
+    def loss(params, x, shift, scale):
+        return jnp.sum((x - params["w"]) ** 2) * jnp.sum(params["v"] * scale + shift)
+
+    params, x = {"w": jnp.ones((1, 3)), "v": jnp.ones(2)}, jnp.ones((5, 3)).at[4, 0].set(jnp.nan)
+    assert nanguard.explain(jax.grad(loss), params, x, jnp.ones(2), jnp.zeros(2)).rows == [4]
+
+
+def test_a_step_that_a_library_compiles_is_reported_at_the_users_line(installed, tmp_path):
+    library = tmp_path / "site-packages" / "fitting.py"
+    library.parent.mkdir()
+    library.write_text(
+        "import jax\n"
+        "def loss(w, x): return jax.numpy.log(x @ w).sum()\n"
+        "@jax.jit\n"
+        "def fit(w, x): return w - jax.grad(loss)(w, x)\n"
+    )
+    runpy.run_path(str(library))["fit"](jnp.ones(2), -jnp.ones((3, 2)))  # here
+    found = installed[0].diagnosis
+    assert found.source.endswith("# here") and found.origin.endswith("fitting.py:2")

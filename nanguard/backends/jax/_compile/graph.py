@@ -109,10 +109,16 @@ class Values(dict[Slot, Any]):
 def inline(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Graph:
     """Takes a jaxpr, closed or not."""
     bare = getattr(jaxpr, "jaxpr", jaxpr)
-    names = bare.debug_info.safe_arg_names(len(bare.invars))
-    ins = [Slot(var.aval, name=name or "") for var, name in zip(bare.invars, names, strict=True)]
+    names = fitting_names(bare.debug_info.arg_names, len(bare.invars))
+    ins = [Slot(var.aval, name=name) for var, name in zip(bare.invars, names, strict=True)]
     nodes: list[Node] = []
     return Graph(ins, nodes, _splice(jaxpr, ins, callers, nodes))
+
+
+def fitting_names(names: Sequence[str | None] | None, count: int) -> list[str]:
+    """JAX's names can be out of step, as where a custom derivative has static arguments."""
+    fits = isinstance(names, tuple) and len(names) == count
+    return [each or "" for each in names or ()] if fits else [""] * count
 
 
 def _splice(jaxpr: Any, ins: list[Slot], callers: tuple[Any, ...], nodes: list[Node]) -> list[Slot]:

@@ -15,6 +15,7 @@ from nanguard.backends.jax._compile.graph import (
     Slot,
     ancestors,
     bodies_of,
+    fitting_names,
     inline,
     is_marked,
     markers_in,
@@ -24,6 +25,7 @@ from nanguard.backends.jax._compile.operations import COPIES, DEVICE_SUMS, ELEME
 from nanguard.backends.jax._compile.pairs import BUFFER, Pair, dotted, find_pairs
 from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect.update import Operands, UpdateTag
+from nanguard.core.sites import Site, current_site
 
 CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 _RESCALING = frozenset({"mul", "div", "min", "max", "clamp", "convert_element_type"})
@@ -64,6 +66,7 @@ class JaxprPlan:
     pairs: list[Pair]
     gates: dict[Node, UpdatePlan]
     returned: list[tentative.Returned]
+    caller: Site | None = None  # of a whole step: the line that first called it
 
     def walk(self) -> Iterator[JaxprPlan]:
         yield self
@@ -79,12 +82,13 @@ class JaxprPlan:
 
 
 def plan_step(jaxpr: Any) -> JaxprPlan:
-    return _plan(inline(jaxpr), result_names(jaxpr), None, markers.OPTIMIZER in markers_in(jaxpr))
+    plan = _plan(inline(jaxpr), result_names(jaxpr), None, markers.OPTIMIZER in markers_in(jaxpr))
+    plan.caller = current_site()
+    return plan
 
 
 def result_names(jaxpr: Any) -> list[str]:
-    names = jaxpr.jaxpr.debug_info.safe_result_paths(len(jaxpr.jaxpr.outvars))
-    return [name or "" for name in names]
+    return fitting_names(jaxpr.jaxpr.debug_info.result_paths, len(jaxpr.jaxpr.outvars))
 
 
 def checked_losses(plan: JaxprPlan) -> set[int]:

@@ -21,6 +21,7 @@ from nanguard.backends.jax._explain.provenance import Provenance, link_derivativ
 from nanguard.backends.jax._explain.values import Place, Run, TracedArray
 from nanguard.backends.jax._protect.update import choose
 from nanguard.core.measurements import Role
+from nanguard.core.sites import Site
 from nanguard.diagnosis import vocabulary
 from nanguard.diagnosis.trace import Finding, Record, Remap, Trace, Value
 
@@ -35,11 +36,11 @@ _UNHELPFUL = re.compile(
 
 
 class Interpreter:
-    def __init__(self) -> None:
+    def __init__(self, caller: Site | None = None) -> None:
         self.trace = Trace("jax")
         self.graphs: dict[Node, list[Graph]] = {}
         self._origins: list[Provenance] = []
-        self._provenance = functools.cache(provenance)
+        self._provenance = functools.cache(functools.partial(provenance, caller=caller))
         self._constants: dict[Slot, TracedArray] = {}
 
     def leaf(self, array: Any, role: str | None = None, name: str = "") -> TracedArray:
@@ -235,7 +236,8 @@ def _declare_parameter(value: Value, name: str) -> None:
 
 
 def _name(node: Node, op: str, origin: Provenance) -> str:
-    call = ((origin.site and origin.site.call) or "").strip("_")
+    site = origin.site and (origin.site.inside or origin.site)
+    call = ((site and site.call) or "").strip("_")
     if origin.routine is not None:
         return origin.routine
     if op in _KNOWN_BY_CALL and call.isidentifier() and not _UNHELPFUL.search(call):

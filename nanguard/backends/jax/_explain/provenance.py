@@ -16,7 +16,7 @@ import jax
 from nanguard.backends.jax import _internals
 from nanguard.backends.jax._compile.graph import Node
 from nanguard.backends.jax._protect.transform import nested
-from nanguard.core.sites import Site, is_own_file, site_among
+from nanguard.core.sites import Site, is_own_file, is_user_file, site_among
 from nanguard.diagnosis.trace import Record, Trace, Value
 
 _JAX = str(Path(jax.__file__).parent / "_")
@@ -41,7 +41,8 @@ class Provenance(NamedTuple):
     routine: str | None  # of linear algebra, whose primitives mean nothing to its caller
 
 
-def provenance(node: Node) -> Provenance:
+def provenance(node: Node, caller: Site | None) -> Provenance:
+    """An equation's frames end at its `jit`, which may be a library's that `caller` has called."""
     frames = list(_frames(node))
     scopes, transforms = _internals.scopes_of(node.stack)
     phase = "forward"
@@ -49,11 +50,14 @@ def provenance(node: Node) -> Provenance:
         phase = "update"
     elif "transpose" in transforms and "rematted_computation" not in scopes:
         phase = "backward"
-    site = site_among(
+    lines = (
         (code.co_filename, _internals.line_of(code, at), name)
         for code, at, name in frames
         if name is not None
     )
+    site = site_among(lines)
+    if site is not None and caller is not None and not is_user_file(site.file):
+        site = caller._replace(inside=site) if is_user_file(caller.file) else site
     call = next(((code, at) for code, at, _ in frames if not _is_inner(code.co_filename)), None)
     module = ".".join(each for each in scopes if _is_module(each))
     functions = frozenset(name for *_, name in frames)

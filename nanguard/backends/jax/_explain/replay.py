@@ -45,7 +45,7 @@ class Replayer(Interpreter):
     """An interpreter that ends at the first bad update of one optimizer."""
 
     def __init__(self, optimizer: ProtectedOptimizer | None, plan: JaxprPlan | None = None) -> None:
-        super().__init__()
+        super().__init__(None if plan is None else plan.caller)
         self._optimizer = optimizer
         self._gates = {} if plan is None else {gate.node: gate for gate in plan.all_gates()}
         self.abandoned = False

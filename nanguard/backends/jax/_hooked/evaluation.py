@@ -90,11 +90,8 @@ class Evaluation(Unread):
             if np.isnan(value) or (np.isinf(value) and (len(values) == 1 or "loss" in names[at]))
         ]
         if bad and supervisor.trackers and self.program.evaluates:
-            faults = [
-                fault
-                for at in bad
-                for fault in scalar_faults(Role.CHECK, names[at] or "its result", values[at])
-            ]
+            shown = {at: names[at] if names[at].strip(".0123456789") else "a result" for at in bad}
+            faults = [it for at in bad for it in scalar_faults(Role.CHECK, shown[at], values[at])]
             source = EvaluationReplay(plan, self._args, bad, self._weights())
             with own_calls(), _versions.unrestricted(), _versions.outside_any_trace():
                 headline = f"the result of {self.program.name} is not finite"
