@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import nanguard
+from nanguard.guard import supervisor
 from nanguard.reporting.failures import WarnOnError
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -73,8 +74,10 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.fixture(autouse=True, scope="module")
 def no_earlier_guards():
-    """A guard of another file's tests that awaits collection would keep its patches in force."""
+    """A guard of another file's tests would keep its patches in force until it is collected. One
+    that a framework's cache keeps alive could still hold a stop, for the exit status to show."""
     gc.collect()
+    supervisor._supervisors.clear()
 
 
 @pytest.fixture(autouse=True)

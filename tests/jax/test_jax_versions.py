@@ -25,7 +25,8 @@ def probed_anew():
 
     def reset():
         gc.collect()
-        holders = [each for one in patches._applications.values() for each in one.holders.values()]
+        of_jax = [each for each in patches._applications.values() if "jax" in each.patch.module]
+        holders = [holder for each in of_jax for holder in each.holders.values()]
         for holder in holders:
             patches.release(holder)
         patches.remove_unheld()
