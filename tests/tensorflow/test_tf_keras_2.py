@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from tf_training import COMPILERS, assert_close, batch, epoch, summary
 
+import nanguard
 from nanguard import Policy
 from nanguard.backends.tensorflow import Guard
 from nanguard.integrations.keras import GuardCallback
@@ -62,6 +63,24 @@ def test_install_guards_fit_and_its_checkpoint_resumes(installed, tmp_path):
     loaded.run_eagerly = True
     loaded.fit(*batch(0), verbose=0, callbacks=[callback])
     assert summary(callback.guard.incidents) == [(0, "nonfinite", "skip")]
+
+
+@pytest.mark.parametrize("kind", ["unbuilt", "vocabulary"])
+def test_install_guards_a_model_whose_weights_are_not_a_plain_list(installed, kind, tmp_path):
+    x, y = epoch(range(2), bad=[1])
+    if kind == "unbuilt":
+        model = keras.Sequential([keras.layers.Dense(1)])
+    else:
+        numbers, ids = keras.Input((3,)), keras.Input((1,), dtype="int64")
+        lookup = keras.layers.IntegerLookup(output_mode="one_hot")
+        lookup.adapt([1, 2])
+        joined = keras.layers.Concatenate()([numbers, lookup(ids)])
+        model = keras.Model([numbers, ids], keras.layers.Dense(1)(joined))
+        x = [x, np.ones((len(x), 1), "int64")]
+    model.compile("sgd", "mse")
+    saving = keras.callbacks.ModelCheckpoint(str(tmp_path / "saved"), save_weights_only=True)
+    model.fit(x, y, batch_size=4, epochs=2, shuffle=False, verbose=0, callbacks=[saving])
+    assert [each.step for each in installed] == [1, 3] and nanguard.scan(model).finite
 
 
 def step_for(model, optimizer):

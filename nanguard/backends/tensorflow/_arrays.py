@@ -47,7 +47,8 @@ def is_inexact(array: Any) -> bool:
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, tf.Module):
-        return [(each.name.partition(":")[0].replace("/", "."), each) for each in node.variables]
+        variables = filter(is_array, node.variables)  # Keras 2 lists vocabularies too.
+        return [(each.name.partition(":")[0].replace("/", "."), each) for each in variables]
     if isinstance(node, tf.distribute.DistributedValues):
         return enumerate(node.values)
     if isinstance(node, tf.experimental.ExtensionType):

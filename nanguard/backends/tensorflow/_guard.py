@@ -26,7 +26,8 @@ class Guard(BaseGuard[TensorFlowSupervisor]):
         Call it before the training step is traced or built. Buffers are found as the forward pass
         writes them; with `model`, a rollback also restores those that are written elsewhere.
         """
-        if not (model is None or hasattr(model, "variables")):
+        # Keras 2 raises if the variables of a model are read before it is built.
+        if not (model is None or hasattr(type(model), "variables") or hasattr(model, "variables")):
             raise TypeError(
                 f"model must be a Keras model or a tf.Module, not {type(model).__name__}"
             )

@@ -19,7 +19,7 @@ from nanguard.guard.base import supervisor_of
 from nanguard.integrations.keras._link import link_of
 from nanguard.integrations.keras._optimizers import optimizers_of
 from nanguard.integrations.keras._variables import by_name
-from nanguard.integrations.keras._versions import ops_for, value_of, variables_of
+from nanguard.integrations.keras._versions import ops_for, value_of, variables_of, weights_of
 from nanguard.reporting.console import say
 from nanguard.reporting.failures import WarnOnError
 
@@ -32,9 +32,10 @@ _warn_on_error = WarnOnError()
 def begin_fit(model: Any) -> None:
     """Notes the state of the variables, and resumes the guard if the model was loaded."""
     link = link_of(model)
-    link.at_start = _scan(_variables(model))
     text, link.loaded = link.loaded, None
     supervisor = supervisor_of(link.guard)
+    with supervisor.warn_on_error("the check of the checkpoint"):
+        link.at_start = _scan(_variables(model))
     if text is None or any(each.last_update for each in supervisor.trackers.values()):
         return
     with supervisor.warn_on_error("resuming from the checkpoint"):
@@ -100,7 +101,7 @@ def _set_aside(path: Path, fault: Fault) -> Path:
 
 def _variables(model: Any) -> dict[str, Any]:
     state = [each for optimizer in optimizers_of(model) for each in variables_of(optimizer)]
-    return by_name([*model.weights, *state])
+    return by_name([*weights_of(model), *state])
 
 
 def _scan(variables: dict[str, Any]) -> ScanResult:

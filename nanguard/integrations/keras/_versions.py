@@ -51,6 +51,14 @@ def variables_of(optimizer: Any) -> list[Any]:
     return list(found() if callable(found) else found)
 
 
+def weights_of(model: Any) -> list[Any]:
+    """Keras 2 lists vocabularies too, and raises until the first batch has built the model."""
+    try:
+        return [each for each in model.weights if hasattr(each, "dtype")]
+    except ValueError:
+        return []
+
+
 def metrics_variables(model: Any) -> list[Any]:
     if not is_keras_2(model):
         return model.metrics_variables

@@ -22,7 +22,7 @@ from nanguard.backends.tensorflow._protect.graph_gate import Outcome
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Pass, in_reach
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, take_checked
-from nanguard.backends.tensorflow._step.variables import key
+from nanguard.backends.tensorflow._step.variables import is_variable, key
 from nanguard.backends.tensorflow._step_call import (
     TrainingCall,
     after_replicas,
@@ -68,7 +68,8 @@ class Protection:
         probe_untested_release()
         own, model = set(map(key, weights)), self.model()
         everything = getattr(model, "weights", None) or getattr(model, "variables", ())
-        rest = [each for each in everything if key(each) not in own and not each.trainable]
+        variables = filter(is_variable, everything)  # Keras 2 lists vocabularies too.
+        rest = [each for each in variables if key(each) not in own and not each.trainable]
         target = ProtectedVariables(self.supervisor, weights, state, rest, type(optimizer).__name__)
         target.model = self.model
         self.targets[label] = target
