@@ -228,3 +228,47 @@ def test_watch_serves_methods_and_is_harmless_inside_a_function():
     trainer = Trainer()
     trainer.step(*batch(0, bad_row=1))
     assert explained(guard) == [(0, [1])]
+
+
+@BOTH
+def test_the_buffers_of_a_loaded_saved_model_are_restored(mode, tmp_path):
+    model, module = normalized(), tf.Module()
+    module.kept = [each.value for each in model.weights]
+    signature = [tf.TensorSpec((None, 3))]
+    module.forward = tf.function(lambda x: model(x, training=True), input_signature=signature)
+    tf.saved_model.save(module, str(tmp_path))
+    loaded, guard = tf.saved_model.load(str(tmp_path)), Guard()
+    optimizer, weights = guard.protect(SGD()), [each for each in loaded.kept if each.trainable]
+
+    @COMPILERS[mode]
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(loaded.forward(x) ** 2)
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    step(batch(0)[0])
+    before = [each.numpy() for each in loaded.kept]
+    step(batch(1, bad_row=2)[0])
+    assert_close([each.numpy() for each in loaded.kept], before)
+    assert explained(guard) == [(1, [2])]
+
+
+@pytest.mark.parametrize("with_tape", [True, False])
+def test_a_step_that_calls_tf_gradients_is_explained(with_tape):
+    model, guard = network(keras.layers.Activation("tanh")), Guard()
+    optimizer, weights = guard.protect(SGD()), [each.value for each in model.trainable_weights]
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = model(x)
+            (slope,) = tf.gradients(y, x)
+            loss = tf.reduce_mean((slope + y - tf.math.log(x)) ** 2)
+        gradients = tape.gradient(loss, weights) if with_tape else tf.gradients(loss, weights)
+        optimizer.apply(gradients, weights)
+
+    x = np.abs(batch(0)[0])
+    x[1, 2] = -1
+    step(x)
+    found = guard.incidents[0].diagnosis
+    assert (found.cause, found.op, found.rows) == ("domain", "log", [1])

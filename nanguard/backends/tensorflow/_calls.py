@@ -18,7 +18,13 @@ from nanguard.backends.tensorflow._explain.batches import (
     can_keep,
 )
 from nanguard.backends.tensorflow._explain.replay import as_traced, running_replay
-from nanguard.backends.tensorflow._graph_facts import GraphFacts, current_facts, facts_of, note
+from nanguard.backends.tensorflow._graph_facts import (
+    GraphFacts,
+    current_facts,
+    facts_of,
+    find_unseen_writes,
+    note,
+)
 from nanguard.backends.tensorflow._listeners import announce
 from nanguard.backends.tensorflow._optimizers import by_hand, compiled_by_hand
 from nanguard.backends.tensorflow._optimizers.dispatch import protected
@@ -55,6 +61,9 @@ def on_function_call(original: Any, function: Any, /, *args: Any, **kwargs: Any)
 
 def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function` is one trace of a `tf.function`."""
+    found = current_pass()
+    if found.tapes or running_replay() is not None:
+        find_unseen_writes(function.graph)
     facts = facts_of(function.graph)
     if facts is None:
         return original(function, *args, **kwargs)
@@ -62,7 +71,6 @@ def on_graph_call(original: Any, function: Any, *args: Any, **kwargs: Any) -> An
     unfinished = passes_of(function.graph).get(0)
     if unfinished is not None and unfinished.backwards and (protected or by_hand.enabled()):
         run = functools.partial(_carry_over, unfinished, function.graph, run)
-    found = current_pass()
     if (
         facts.written
         and not facts.differentiates

@@ -8,9 +8,15 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from nanguard.backends.tensorflow._explain.batches import BatchVariables, FirstBadCall, FunctionCall
-from nanguard.backends.tensorflow._internals import enclosing_functions, graphs_in_reach, kept_on
+from nanguard.backends.tensorflow._internals import (
+    enclosing_functions,
+    graphs_in_reach,
+    kept_on,
+    written_variables,
+)
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
-from nanguard.backends.tensorflow._step.writes import Written
+from nanguard.backends.tensorflow._step.variables import is_inexact, name_of
+from nanguard.backends.tensorflow._step.writes import Kind, Written
 
 _ATTRIBUTE = "_nanguard_facts"
 
@@ -37,6 +43,7 @@ class GraphFacts:
     goals: dict[ProtectedVariables, Any] = field(default_factory=dict)  # what has to be finite
     # The weights that it updates with no gate, and all that is no weight and no optimizer's.
     unguarded: tuple[list[Any], list[Any]] | None = None
+    searched: bool = False  # for writes that tracing has not shown
     drawing: bool = False
     calling: FunctionCall | None = None
 
@@ -53,6 +60,16 @@ class GraphFacts:
 
 def facts_of(graph: tf.Graph) -> GraphFacts | None:
     return getattr(graph, _ATTRIBUTE, None)
+
+
+def find_unseen_writes(graph: tf.Graph) -> None:
+    """For a graph that was loaded from a SavedModel, or traced before the hooks were there."""
+    facts = _facts_for(graph)
+    if not (facts.searched or facts.targets or facts.differentiates):
+        facts.searched, own = True, {id(each) for each in graph.variables if not each.trainable}
+        for each in written_variables(graph) if own else ():
+            if id(each) in own and is_inexact(each) and "nanguard" not in each.name:
+                facts.written.setdefault(id(each), Written(each, name_of(each), Kind.BUFFER))
 
 
 def current_facts() -> GraphFacts:

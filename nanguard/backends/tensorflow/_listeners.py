@@ -66,9 +66,11 @@ def on_tape_gradient(
 
 
 def on_gradients(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = args[0] if args else kwargs.get("grad_ys")
+    if (replay := running_replay()) is not None and tf.executing_eagerly():
+        return replay.gradients(ys, xs, weights)
     gradients = original(ys, xs, *args, **kwargs)
-    weighted = (args[0] if args else kwargs.get("grad_ys")) is not None
-    return _note_backward(() if weighted else ys, xs, gradients)
+    return _note_backward(ys if weights is None else (), xs, gradients)
 
 
 def _note_backward(target: Any, sources: Any, given: Any) -> Any:

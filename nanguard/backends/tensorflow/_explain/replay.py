@@ -56,6 +56,7 @@ class ReplayPlan(Replayable):
     compiled: tuple[Any, ...] | None = None  # the fields of a `GraphCall`
     # Without a `target`: marks what has to be finite, given the call's result or its error.
     mark: Callable[[TensorFlowRecorder, Any, Exception | None], None] | None = None
+    taped: bool = False  # it calls `tf.gradients`, for which a tape has to stand in
 
     def can_replay(self) -> bool:
         return True
@@ -68,7 +69,9 @@ class ReplayPlan(Replayable):
         return of_replica(args, self.replica), of_replica(kwargs, self.replica)
 
     def replay(self) -> Trace | None:
-        trace = Replay(self).run()
+        was_taped, trace = self.taped, Replay(self).run()
+        if self.taped and not was_taped:
+            trace = Replay(self).run()
         if trace is not None and all(value.stats.finite for _, value in trace.targets):
             return Replay(self).run_compiled() or trace
         return trace
@@ -92,6 +95,7 @@ class Replay(StepCall):
         self._updates_left = plan.earlier
         self._trace: Trace | None = None
         self._saved: dict[int, tuple[Any, Any]] = {}
+        self._tape = tf.GradientTape(persistent=True) if plan.taped else None
 
     def run(self) -> Trace | None:
         plan = self._plan
@@ -101,11 +105,13 @@ class Replay(StepCall):
         with replay_sandbox(plan.random, draws_kept=bool(plan.draws)), self._sandbox():
             for variable, value in plan.start:
                 variable.assign(value)
-            named = {"batch": plan.draws} if plan.draws else by_name(function, args, kwargs)
+            drawn = plan.draws[0] if len(plan.draws) == 1 else plan.draws
+            named = {"batch": drawn} if plan.draws else by_name(function, args, kwargs)
             if plan.logged is not None:
                 plan.logged.play_for(self._recorder.log)
             self._recorder.inputs(of_replica(named, plan.replica))
-            with self._recorder:
+            with self._recorder, self._tape or contextlib.nullcontext():
+                self._watch([args, kwargs, plan.draws])
                 self._call(function, args, kwargs)
         return self._trace
 
@@ -170,6 +176,19 @@ class Replay(StepCall):
             self._recorder.target(Role.GRADIENT, list(update.gradients.values()))
             self._recorder.target(Role.RATE, update.rate())
             self._end()
+
+    def gradients(self, ys: Any, xs: Any, weights: Any) -> list[Any]:
+        """Stands in for `tf.gradients`, which works only in a graph."""
+        if self._tape is None:
+            self._plan.taped = True
+            raise ReplayEnd
+        given = None if weights is None else tf.nest.flatten(weights)
+        return self._tape.gradient(tf.nest.flatten(ys), tf.nest.flatten(xs), given)
+
+    def _watch(self, structure: Any) -> None:
+        if self._tape is not None:
+            tensors = (each for each in leaves_of(structure) if isinstance(each, tf.Tensor))
+            self._tape.watch(list(filter(is_inexact, tensors)))
 
     def stands_in_for(self, source: object) -> bool:
         return isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator)
