@@ -42,6 +42,21 @@ def test_a_metric_that_is_not_finite_gets_its_line_and_costs_no_update():
     assert [each.action for each in incidents] == ["warn"]
 
 
+def test_a_fault_that_only_training_has_is_replayed_in_that_mode():
+    class Noisy(keras.layers.Layer):
+        def call(self, x, training=False):
+            return keras.ops.log(x) if training else x
+
+    x, y = data()
+    x, callback = np.abs(x), GuardCallback()
+    x[6, 0] = -1
+    model = keras.Sequential([keras.Input((4,)), Noisy(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(x, y, batch_size=4, shuffle=False, verbose=0, callbacks=[callback])
+    found = callback.guard.incidents[0].diagnosis
+    assert (found.cause, found.op, found.rows) == ("domain", "log", [2])
+
+
 def test_copies_of_a_sample_are_told_apart_only_by_their_neighbours():
     x = np.arange(12.0).reshape(6, 2)
     x[1] = x[4] = np.nan

@@ -246,7 +246,25 @@ def draws(y):
     torch.multinomial(y.softmax(1), 1)
 
 
-@pytest.mark.parametrize("action", [exits, asserts, Checking(), Checking().forward, bce, draws])
+def replaces_the_loss(y):
+    loss = y.mean()
+    (torch.tensor(0.0) if loss.isnan() else loss).backward()
+
+
+def replaces_what_it_has_read(y):
+    loss = y.mean()
+    (loss if math.isfinite(loss.item()) else torch.tensor(0.0)).backward()
+
+
+def detaches(y):
+    assert not torch.ones(1).isnan()
+    y.mean().detach().backward()
+
+
+CHECKS = [exits, asserts, Checking(), Checking().forward, bce, draws]
+
+
+@pytest.mark.parametrize("action", [*CHECKS, replaces_the_loss, replaces_what_it_has_read])
 def test_an_error_that_a_nan_caused_is_explained(action):
     guard, model, optimizer = linear()
     train(model, optimizer, batches(1))
@@ -259,7 +277,8 @@ def wrong_shape(y):
 
 
 @pytest.mark.parametrize(
-    "action", [wrong_shape, lambda y: y @ y, lambda y: {}["nan"], lambda y: sys.exit(2), Checking]
+    "action",
+    [wrong_shape, lambda y: y @ y, lambda y: {}["nan"], lambda y: sys.exit(2), Checking, detaches],
 )
 def test_any_other_error_gets_no_word(action):
     guard, model, optimizer = linear()

@@ -32,6 +32,8 @@ from nanguard.reporting.console import say
 if TYPE_CHECKING:
     from nanguard.backends.torch._explain.replay.traced import StepPlayer
 
+# What `backward` says where the script has put a constant in the place of a bad loss.
+_NO_GRAPH = "does not require grad and does not have a grad_fn"
 _TESTS = frozenset({"isnan", "isinf", "isfinite", "isposinf", "isneginf"})
 _MOST_READS, _NEAR = 8, 15  # and lines between a check and its `raise`
 
@@ -93,6 +95,9 @@ def explain_error(supervisor: Supervisor, setting: Setting, error: BaseException
 def _goals(flight: Flight, error: BaseException, chain: list[BaseException]) -> list[Entry]:
     entries = [each for each in flight.log.all_entries() if each.number >= flight.updated]
     by_message, by_check = is_about_numbers(error), _is_a_check(error)
+    if _NO_GRAPH in str(error):
+        reads = [each for each in entries if each.kind & kinds.READS][-_MOST_READS:]
+        return [it for it in reads if _tests_numbers(it) or _is_bad_number(it.note)]
     if flight.failed is not None and flight.failed[1] in map(id, chain):
         failed = flight.failed[0]
         return [failed] if by_message or (by_check and _suspects(error)) else []
@@ -175,6 +180,10 @@ def _is_assertion_on_values(error: BaseException) -> bool:
 
 def _is_finite_number(note: Any) -> bool:
     return type(note) is float and math.isfinite(note)
+
+
+def _is_bad_number(note: Any) -> bool:
+    return type(note) is float and not math.isfinite(note)
 
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:

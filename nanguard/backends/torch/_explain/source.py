@@ -117,6 +117,8 @@ class LogReplay(Replayable):
     def _arguments(self) -> dict[int, str]:
         args, kwargs = self.arguments or ((), {})
         given = {f"argument {index}": each for index, each in enumerate(args)} | kwargs
+        if len(given) == len(args) == 1 and not isinstance(args[0], torch.Tensor):
+            given = {"batch": args[0]}
         flight = self.setting.flight
         return {
             id(tensor): names.at_path(name, path)

@@ -21,8 +21,9 @@ from nanguard.backends.torch._explain.replay.sandbox import ReplaySandbox
 from nanguard.backends.torch._explain.replay.screen import Screen
 from nanguard.backends.torch._explain.replay.strays import Strays
 from nanguard.backends.torch._internals.flight import is_ddp_sink
-from nanguard.backends.torch._protect.parameters import local, unwrapped
+from nanguard.backends.torch._protect.parameters import holds_floats, local, unwrapped
 from nanguard.backends.torch._thread import thread
+from nanguard.core.frameworks import packages_of
 from nanguard.core.measurements import Role
 from nanguard.core.scan import measure
 from nanguard.diagnosis.limits import Abandoned
@@ -174,8 +175,7 @@ class Player:
             module = unwrapped(function)
             if entry.state.training is not None and function.training != entry.state.training:
                 module.train(entry.state.training)
-            # A subclass's own `__call__` ran outside the entry.
-            return functools.partial(torch.nn.Module.__call__, module)
+            return _call_of(module)
         return function
 
     def _whole_layers(self, entry: Entry) -> contextlib.AbstractContextManager[object]:
@@ -213,7 +213,7 @@ class Player:
                 tensor = outside.array()
                 if number <= first or tensor.layout is not torch.strided or tensor.is_nested:
                     continue
-                is_plain = tensor.is_floating_point() and not outside.facts.tracked
+                is_plain = holds_floats(tensor) and not outside.facts.tracked
                 is_bad = is_plain and not tags.tag_of(tensor) and not measure(tensor).finite
                 found += [outside] if outside.facts.computed or is_bad else []
         return found
@@ -242,6 +242,14 @@ class Player:
             return tensor
         with _internals.unrecorded():
             return tensor.data.requires_grad_(facts.tracked)
+
+
+def _call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """A subclass's own `__call__` ran outside the entry, and is left out. But that of a Keras
+    layer is what tells the layers below it that they are training."""
+    if "keras" in packages_of(type(module)):
+        return module
+    return functools.partial(torch.nn.Module.__call__, module)
 
 
 @contextlib.contextmanager
