@@ -271,11 +271,22 @@ def _is_huge(record: Record, output: Value) -> bool:
 
 
 def find_clamped_inf(record: Record) -> Value | None:
-    """The Inf behind an input that holds its dtype's largest number, as nan_to_num leaves it."""
-    for value in record.inputs:
-        maker = _maker(value)
-        if maker is not None and value.stats.absmax > 0.99 * _largest_of(value):
-            return next((each for each in maker.inputs if each.marks is not None), None)
+    """The NaN or Inf behind a huge input, if that stems from its dtype's largest number.
+
+    `nan_to_num` leaves such a number, and so does TensorFlow's max pooling of NaN.
+    """
+    pending, seen = list(record.inputs), set(record.inputs)
+    while pending:
+        value = pending.pop()
+        maker, largest = value.producer, _largest_of(value)
+        if maker is None or value.stats.absmax <= math.sqrt(largest):
+            continue
+        bad = [each for each in maker.inputs if each.marks is not None]
+        moved = maker.op in _TRANSPARENT and len(maker.inputs) == 1
+        if bad and not moved and value.stats.absmax > 0.99 * largest:
+            return bad[0]
+        pending += [each for each in maker.inputs if each not in seen]
+        seen.update(maker.inputs)
     return None
 
 

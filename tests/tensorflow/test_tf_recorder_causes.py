@@ -350,6 +350,13 @@ def before_max_pooling(x, h):
     return 2 * tf.nn.max_pool2d(image, 2, 2, "VALID")
 
 
+@case("domain")
+def before_max_pooling_and_a_finite_product(x, h):
+    image = tf.sqrt(tf.reshape(h, (-1, 2, 2, 1)) - 0.01)  # <-
+    pooled = tf.reshape(tf.nn.max_pool2d(image, 2, 2, "VALID"), (-1, 1))
+    return (pooled @ tf.fill((1, 3), 0.01)) ** 2
+
+
 @case("singularity")
 def in_time_major_order(x, h):
     steps = tf.stack(tf.unstack(h, axis=1))

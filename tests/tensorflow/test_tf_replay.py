@@ -272,3 +272,26 @@ def test_a_step_that_calls_tf_gradients_is_explained(with_tape):
     step(x)
     found = guard.incidents[0].diagnosis
     assert (found.cause, found.op, found.rows) == ("domain", "log", [1])
+
+
+def test_a_queue_that_the_bad_step_has_spoiled_is_not_blamed_for_it():
+    class Keys(tf.Module):
+        queue = tf.Variable(tf.ones((ROWS, 3)), trainable=False)
+
+        def add(self, x):
+            self.queue.assign(x)
+
+    guard, keys, weight = Guard(), Keys(), tf.Variable(tf.ones(3))
+    optimizer = guard.protect(SGD())
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(keys.queue * weight) + tf.reduce_sum(x * weight)
+        optimizer.apply([tape.gradient(loss, weight)], [weight])
+        keys.add(x)
+
+    step(batch(0, bad_row=3)[0])
+    found = guard.incidents[0].diagnosis
+    assert (found.cause, found.rows) == ("bad-input", [3])
+    assert np.isnan(keys.queue.numpy()[3, 0])  # The replay leaves it as the script has.

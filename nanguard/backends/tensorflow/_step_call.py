@@ -181,7 +181,13 @@ class TrainingCall(StepCall):
             supervisor=target.supervisor,
             logged=self._logged if call.function is self.function else None,
             compiled=self._as_compiled(target) if updates == 1 else None,
+            overwritten=self._overwritten() if pending.streak <= 1 else (),
         )
+
+    def _overwritten(self) -> list[Any]:
+        written = (each for facts in self._graphs for each in facts.written.values())
+        state = (each.variable for each in written if each.kind in (Kind.BUFFER, Kind.METRIC))
+        return [each for each in state if each.dtype.is_floating and id(each) not in self._start]
 
     def plan_to_mark(self, supervisor: Supervisor, start: Any, mark: Any) -> ReplayPlan | None:
         """For a call that has gone wrong without a bad update. `start` is as in `ReplayPlan`."""

@@ -111,7 +111,7 @@ def add_call(trace: Trace, call: OpCall, place: Place, value_at: Callable[[int],
         op,
         inputs,
         [call.inputs[position] for position in positions],
-        _honest_outputs(call, inputs),
+        call.outputs,
         name=place.name or _composite(place) or familiar_name(call.op_type),
         phase=place.phase,
         site=place.site,
@@ -213,15 +213,6 @@ def _as_plain_gather(call: OpCall, kept: list[Any]) -> tuple[str, dict[str, Any]
 def _is_inexact(array: Any) -> bool:
     dtype = tf.as_dtype(array.dtype)
     return dtype.is_floating or dtype.is_complex
-
-
-def _honest_outputs(call: OpCall, inputs: list[Value]) -> Sequence[Any]:
-    """Max pooling turns a window of NaN into the lowest number, which overflows further on."""
-    if call.op_type not in ("MaxPool", "MaxPoolV2", "MaxPool3D") or not inputs[0].stats.nan:
-        return call.outputs
-    pooled = np.array(call.outputs[0])
-    pooled[pooled == tf.as_dtype(pooled.dtype).min] = np.nan
-    return [pooled]
 
 
 def _finding(record: Record, call: OpCall) -> Finding | None:

@@ -20,6 +20,7 @@ from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, Up
 from nanguard.backends.tensorflow._step.variables import is_inexact
 from nanguard.backends.tensorflow._thread import local
 from nanguard.core.measurements import Role
+from nanguard.core.scan import measure
 from nanguard.diagnosis.trace import Trace
 from nanguard.guard.interfaces import Replayable
 from nanguard.guard.replay.sandbox import RandomState, ReplayEnd, replay_sandbox
@@ -56,6 +57,8 @@ class ReplayPlan(Replayable):
     compiled: tuple[Any, ...] | None = None  # the fields of a `GraphCall`
     # Without a `target`: marks what has to be finite, given the call's result or its error.
     mark: Callable[[TensorFlowRecorder, Any, Exception | None], None] | None = None
+    # State whose earlier value is lost. A NaN in it is taken to be the bad step's own work.
+    overwritten: Sequence[Any] = ()
     taped: bool = False  # it calls `tf.gradients`, for which a tape has to stand in
 
     def can_replay(self) -> bool:
@@ -105,6 +108,10 @@ class Replay(StepCall):
         with replay_sandbox(plan.random, draws_kept=bool(plan.draws)), self._sandbox():
             for variable, value in plan.start:
                 variable.assign(value)
+            for variable in (each for each in plan.overwritten if measure(each).nan):
+                variable.assign(
+                    tf.where(tf.math.is_nan(variable), tf.zeros_like(variable), variable)
+                )
             drawn = plan.draws[0] if len(plan.draws) == 1 else plan.draws
             named = {"batch": drawn} if plan.draws else by_name(function, args, kwargs)
             if plan.logged is not None:
