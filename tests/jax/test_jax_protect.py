@@ -28,6 +28,7 @@ from jax_toys import (
 import nanguard
 from nanguard import NonFiniteError
 from nanguard.backends.jax import Guard, Policy, clip_by_global_norm
+from nanguard.backends.jax._compile.program import Program
 
 
 @pytest.fixture
@@ -350,6 +351,22 @@ def test_large_updates_are_proved_or_verified(guard, donated):
         after, opt_state = attempt(**fault)
         assert_same((after, opt_state.inner_state), (params, plain.init(params)))
     assert summary(guard) == [(2, "skip"), (3, "skip"), (4, "skip")]
+
+
+def test_the_checks_take_little_more_memory_than_the_gradients(guard, monkeypatch):
+    programs, read = [], Program.read
+    monkeypatch.setattr(Program, "read", lambda *args: programs.append(args[0]) or read(*args))
+    tx, params = guard.protect(optax.adam(0.1)), [jnp.ones((300, 300)) for _ in range(6)]
+
+    def loss(params, x):
+        return functools.reduce(jnp.matmul, params, x).mean()
+
+    step, x = jax.jit(make_step(tx, loss), donate_argnums=(0, 1)), jnp.full((2, 300), jnp.nan)
+    *state, _ = step(params, tx.init(params), x)
+    assert [each["nan"] for each in guard.incidents[0].tensors] == [90_000] * 6
+    (program,) = programs
+    compiled = program.run.lower(program.head([]), None, *jax.tree.leaves(state), x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * sum(w.nbytes for w in state[0])
 
 
 def test_the_padding_between_joined_tensors_is_neither_counted_nor_a_fault(guard):

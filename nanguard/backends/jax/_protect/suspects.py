@@ -23,8 +23,9 @@ from nanguard.backends.jax._leaves import is_inexact
 from nanguard.backends.jax._protect import measure
 from nanguard.core.measurements import Role
 
-# Tensors are joined up to this many elements, which bounds the memory for their copies.
-_MOST_JOINED = 1 << 21
+# XLA holds the copies of all joined tensors at once. So only those up to a size are joined, and
+# of those that one expression makes, only the smallest up to a total. Both are in elements.
+_LARGEST_JOINED, _MOST_JOINED = 1 << 16, 1 << 22
 # Below this many elements, checking a whole update costs next to nothing.
 _LARGE = 1 << 14
 
@@ -84,7 +85,7 @@ class _Member(NamedTuple):
     def can_join(self) -> bool:
         """A sharded tensor would have to be gathered."""
         split = any(_versions.is_split_by_type(each.aval) for each in self.arrays)
-        return 0 < 8 * self.size <= _MOST_JOINED and not split
+        return 0 < self.size <= _LARGEST_JOINED and not split
 
     @property
     def is_small(self) -> bool:
@@ -121,7 +122,7 @@ class Groups:
             if member.is_small and jax.default_backend() == "cpu":
                 by_dtype.setdefault(slot.aval.dtype, []).append(member)
         sums, places = [], list[int]()
-        for run in (run for members in by_dtype.values() for run in _runs(members)):
+        for run in (_split(members)[0] for members in by_dtype.values()):
             blocks = _end_to_end(values, [each.arrays[0] for each in run], self._join)
             sums.append(jnp.square(measure.widen(blocks).reshape(-1, measure.BLOCK)).sum(axis=1))
             places += (each.place for each in run for _ in range(0, each.size, measure.BLOCK))
@@ -143,9 +144,9 @@ class Groups:
         for members in self._groups.values():
             if members[0].suspect.role in (Role.WEIGHT, Role.GRADIENT):
                 continue
-            small = [each for each in members if each.is_small]
-            faults += [self._joined(run, values, self._join)[1] for run in _runs(small)]
-            rest = [each for each in members if not each.is_small]
+            small, rest = _split([each for each in members if each.is_small])
+            faults += [self._joined(small, values, self._join)[1]] if small else []
+            rest += [each for each in members if not each.is_small]
             if rest and rest[0].nodes:
                 tried = self._evaluate(rest[0], values, self._extremes(rest, values, norm), 3)
                 faults.append(measure.spoiled(tried[rest[0].suspect.new]))
@@ -156,30 +157,23 @@ class Groups:
     def count(self, values: Values) -> Any:
         """The NaN, +inf and -inf at fault in each suspect, as a matrix."""
         join = dict(self._join)  # What a branch makes must not be seen outside it.
-        places: list[int] = []
-        rows = []
-        small: list[tuple[Any, list[_Member]]] = []  # the kinds of runs, to be counted together
-
-        def count_small() -> None:
-            members = [member for _, run in small for member in run]
-            places.extend(each.place for each in members)
-            kinds = jnp.concatenate([each for each, _ in small])
-            rows.append(measure.count_parts(kinds, [measure.padded(m.size) for m in members]))
-            small.clear()
-
-        for run in (run for members in self._groups.values() for run in _runs(members)):
-            first = run[0]
-            if not first.can_join:
-                whole = Values(values).evaluate(first.nodes)
-                rows.append(measure.count(measure.kinds(*at_fault(first.suspect, whole)))[None])
-                places.append(first.place)
-                continue
-            small.append((measure.kinds(*self._joined(run, values, join)), run))
-            if sum(each.size for each, _ in small) > 4 * _MOST_JOINED:
-                count_small()
-        if small:
-            count_small()
-        return jnp.concatenate(rows)[np.argsort(places)]
+        joined: list[_Member] = []
+        apart: list[_Member] = []
+        kinds, rows = [], []
+        for run, rest in map(_split, self._groups.values()):
+            kinds += [measure.kinds(*self._joined(run, values, join))] if run else []
+            joined += run
+            apart += rest
+            counters: dict[Hashable, Any] = {}  # so that tensors of one type are traced once
+            for member in rest:
+                types = member.suspect.new.aval, *(each.aval for each in member.arrays)
+                if types not in counters:
+                    counters[types] = jax.jit(functools.partial(_count_alone, member, values))
+                rows.append(counters[types](*values.of(member.arrays)))
+        if joined:
+            sizes = [measure.padded(each.size) for each in joined]
+            rows.append(measure.count_parts(jnp.concatenate(kinds), sizes))
+        return jnp.concatenate(rows)[np.argsort([each.place for each in (*apart, *joined)])]
 
     def _joined(self, run: list[_Member], values: Values, known: dict[Any, Any]) -> tuple[Any, Any]:
         """`at_fault` for a run's tensors, end to end. `known` has the arrays joined so far."""
@@ -253,21 +247,18 @@ def _operation(node: Node) -> Hashable:
     return node.op, *((k, v if isinstance(v, Hashable) else id(v)) for k, v in params)
 
 
-def _runs(members: list[_Member]) -> Iterator[list[_Member]]:
-    """Splits a group into what is joined."""
-    run: list[_Member] = []
-    total = 0
+def _split(members: list[_Member]) -> tuple[list[_Member], list[_Member]]:
+    """Those of a group that are joined, and the rest."""
+    run, rest, total = list[_Member](), list[_Member](), 0
     for member in sorted(members, key=lambda each: each.size):
-        if not member.can_join:
-            yield [member]
-            continue
-        if total + member.size > _MOST_JOINED:
-            yield run
-            run, total = [], 0
-        run.append(member)
-        total += member.size
-    if run:
-        yield run
+        total += member.size * member.can_join
+        (run if member.can_join and total <= _MOST_JOINED else rest).append(member)
+    return run, rest
+
+
+def _count_alone(member: _Member, values: Values, *arrays: Any) -> Any:
+    whole = Values(values).put(member.arrays, arrays).evaluate(member.nodes)
+    return measure.count(measure.kinds(*at_fault(member.suspect, whole)))[None]
 
 
 def _end_to_end(values: Values, slots: Sequence[Slot], known: dict[Any, Any]) -> Any:
