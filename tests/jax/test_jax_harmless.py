@@ -248,3 +248,30 @@ def test_a_last_trial_that_stalls_is_another_model(installed):
         train(step, (params, tx.init(params)), batches)
     assert run.happened("stalled")
     assert run.happened("learning")
+
+
+def test_statistics_from_a_separate_gradient_call_are_held_back(installed, messages):
+    tx = optax.sgd(0.1)
+
+    @jax.jit
+    def gradient(params, stats, x):
+        loss, grads = jax.value_and_grad(loss_fn)(params, x)
+        mean = 0.9 * stats["mean"] + 0.1 * x.mean(0)
+        return grads, {"mean": mean, "total": stats["total"] + loss}
+
+    @jax.jit
+    def apply(params, grads):
+        return optax.apply_updates(params, tx.update(grads, tx.init(params))[0])
+
+    def run(batches):
+        params, stats = weights(), {"mean": jnp.zeros(4), "total": jnp.float32(0)}
+        tx.init(params)
+        for x in batches:
+            grads, stats = gradient(params, stats, x)
+            params = apply(params, grads)
+        return params, stats["mean"], stats["total"]
+
+    *kept, total = run([batch(0), batch(9, bad_row=5), batch(1)])
+    assert_same(kept, list(run([batch(0), batch(1)])[:2]))
+    assert np.isnan(total)  # The script's own sum of losses is its own affair.
+    assert "step 1 skipped; weights and optimizer are untouched" in messages()[0]

@@ -91,6 +91,15 @@ def result_names(jaxpr: Any) -> list[str]:
     return fitting_names(jaxpr.jaxpr.debug_info.result_paths, len(jaxpr.jaxpr.outvars))
 
 
+def running_statistics(plan: JaxprPlan) -> list[Pair]:
+    """Of a function that takes gradients: the state that its forward pass alone writes."""
+    later = {node.ins[0] for node in plan.graph.nodes if node.kind == markers.LOSS}
+    for node in plan.graph.nodes:
+        if node.backward or not later.isdisjoint(node.ins):
+            later.update(node.outs)
+    return [p for p in plan.pairs if p.role == BUFFER and plan.graph.outs[p.new] not in later]
+
+
 def checked_losses(plan: JaxprPlan) -> set[int]:
     """The results that are finite if the losses that the gates see are."""
     pending = [node.ins[0] for node in plan.graph.nodes if node.kind == markers.LOSS]

@@ -7,6 +7,7 @@ import functools
 import math
 import struct
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,19 @@ from nanguard.backends.jax import _versions
 from nanguard.backends.jax._compile import markers
 from nanguard.backends.jax._compile.graph import Node, markers_in, markers_of
 from nanguard.backends.jax._compile.pairs import CARRY, WEIGHT, dotted
-from nanguard.backends.jax._compile.plan import JaxprPlan, checked_losses, plan_step, result_names
+from nanguard.backends.jax._compile.plan import (
+    JaxprPlan,
+    checked_losses,
+    plan_step,
+    result_names,
+    running_statistics,
+)
 from nanguard.backends.jax._compile.rewrite import GuardCarry, Rewriter
-from nanguard.backends.jax._leaves import is_deleted, is_inexact
+from nanguard.backends.jax._leaves import Shapes, is_deleted, is_inexact
 from nanguard.backends.jax._protect.optimizer import ProtectedOptimizer
 from nanguard.backends.jax._protect.suspects import watched
+from nanguard.backends.jax._protect.transform import is_model
+from nanguard.backends.jax._protect.update import choose
 from nanguard.core import decision, journal, rules
 from nanguard.core.journal import Journal, Layout
 from nanguard.core.measurements import Role
@@ -50,7 +59,10 @@ class Record(NamedTuple):
 class Program:
     """The guarded form of one compiled function, made from the parameters of its equation."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    def __init__(self, parameters: dict[str, Any], holds_statistics: bool = False) -> None:
+        """With `holds_statistics`, one that leaves its update to a later call returns the old
+        running statistics if its loss is bad. That update will be skipped, and cannot reach them.
+        """
         self.plan = plan = plan_step(parameters["jaxpr"])
         nodes, gates = list(plan.all_nodes()), plan.all_gates()
         self.updated = list(dict.fromkeys(gate.tag.optimizer for gate in gates))
@@ -82,6 +94,8 @@ class Program:
             (n.op for p in plan.walk() for n in p.graph.nodes if _hides_update(n, p)), None
         )
         self.trains_refs = bool(self.losses) and not gates and any(map(_writes_floats, nodes))
+        trains = holds_statistics and not gates and any(map(_is_of_a_model, self.losses))
+        self._statistics = running_statistics(plan) if trains else []
         self.checked_losses = checked_losses(plan)
         self.may_raise = markers.CHECK in markers_in(parameters["jaxpr"])
         # Whether a skip returns the state as it came, which then need not be kept for a replay.
@@ -221,6 +235,9 @@ class Program:
             try:
                 with _versions.on_mesh_of(args):
                     carry, results = self.rewriter.run(self.plan, self.open(head, earlier), args)
+                    for old, new, *_ in self._statistics:
+                        sound = jnp.isfinite(carry.losses).all()
+                        results[new] = choose(sound, results[new], args[old])
                     return *results, _packed(carry)
             except Exception as error:
                 raise RewriteError(repr(error)) from error
@@ -249,6 +266,10 @@ def _packed(carry: GuardCarry) -> Any:
     totals = jnp.append(carry.losses.sum(axis=0), carry.scale).astype(jnp.float32)
     parts = [totals, jnp.int32(carry.notes), *jax.tree.leaves(carry.journals)]
     return jnp.concatenate([jax.lax.bitcast_convert_type(p, jnp.int32).ravel() for p in parts])
+
+
+def _is_of_a_model(loss: Shapes | None) -> bool:
+    return loss is not None and is_model(Counter(loss))
 
 
 def _hides_update(node: Node, plan: JaxprPlan) -> bool:

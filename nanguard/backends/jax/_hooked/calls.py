@@ -42,6 +42,10 @@ from nanguard.reporting.reporter import Batch
 # A loader may fill the same NumPy array again. Up to this size it is copied for a late replay.
 _MOST_COPIED_BYTES = 1 << 20
 
+# For a call that has not seen the forward pass, and so cannot speak for its buffers.
+_UPDATE_ONLY = "skipped; weights and optimizer are untouched"
+_ZEROED = "had its gradients zeroed"
+
 _unread: dict[Unread, int] = {}  # oldest first, each with its thread
 
 
@@ -171,6 +175,8 @@ class Call(Unread):
             self._put_back_what_was_fed_back()
         reports = []
         for optimizer, pending in incidents:
+            if pending.action == "skip" and not (program.differentiates or self._watched):
+                pending.outcome = _ZEROED if program.only_zeroes else _UPDATE_ONLY
             source = ProgramReplay(
                 program, self._head, before, self._earlier, optimizer, pending, batch
             )

@@ -71,7 +71,9 @@ def runner_for(
     if key not in known:
         known[key] = None
         try:
-            known[key] = made = Program(parameters)
+            installed = JaxSupervisor.installed
+            holds = installed is not None and installed.policy.action != "warn"
+            known[key] = made = Program(parameters, holds_statistics=holds)
             made.evaluates = evaluates
             remember_call(made, parameters, call)
             label_arguments(made, args)
