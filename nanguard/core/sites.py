@@ -18,7 +18,8 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORKS = frozenset(
     "torch jax jaxlib optax flax equinox tensorflow keras tf_keras numpy scipy pyopencl cupy "
-    "lightning pytorch_lightning lightning_fabric accelerate optree".split()
+    "lightning pytorch_lightning lightning_fabric lightning_utilities accelerate optree "
+    "tensorflow_estimator".split()
 )
 _USER, _INSTALLED, _MACHINERY, _NANGUARD = range(4)
 

@@ -225,3 +225,14 @@ def test_a_bad_validation_loss_is_explained_once_and_a_mask_is_not(installed):
             session.run(fetch, {x: [[1], [-2]]})
     found = [(each.action, each.diagnosis.op, each.diagnosis.rows) for each in installed]
     assert found == [("warn", "sqrt", [1])]
+
+
+def test_a_monitored_session_survives_with_its_hooks(installed, tmp_path):
+    inputs, weight, loss = regression()
+    train = v1.train.AdamOptimizer().minimize(loss, v1.train.get_or_create_global_step())
+    hooks = [v1.train.NanTensorHook(loss)]
+    with v1.train.MonitoredTrainingSession(checkpoint_dir=str(tmp_path), hooks=hooks) as session:
+        for each in (batch(0), batch(1, bad_row=2), batch(2)):
+            values, _ = session.run([weight, train], dict(zip(inputs, each, strict=True)))
+    assert np.isfinite(values).all()
+    assert [(each.step, each.diagnosis.rows) for each in installed] == [(1, [2])]

@@ -31,6 +31,7 @@ from nanguard.backends.tensorflow._optimizers import (
 )
 from nanguard.backends.tensorflow._protect import side_state
 from nanguard.backends.tensorflow._v1 import sessions
+from nanguard.backends.tensorflow._v1.evaluation import on_nan_hook
 from nanguard.backends.tensorflow._v1.graph import (
     on_add_checks,
     on_control_flow_switch,
@@ -217,6 +218,12 @@ PATCHES = table(
             "tensorflow:raw_ops.CheckNumerics": _checks.on_plain_check,
             _internals.INNER_CHECK: _checks.on_plain_check,
         },
+    ),
+    *_rows(
+        INSTALL,
+        "This hook would end the run over the loss of a step that has been skipped.",
+        _probes.nan_hook,
+        {"tensorflow:compat.v1.train.NanTensorHook.after_run": on_nan_hook},
     ),
     Patch(
         _internals.HISTOGRAM,

@@ -105,6 +105,10 @@ def histogram() -> None:
         v1.summary.histogram("probe", [0.0])
 
 
+def nan_hook() -> None:
+    v1.train.NanTensorHook(None).after_run(None, v1.train.SessionRunValues(0.0, None, None))
+
+
 def branch() -> None:
     with tf.Graph().as_default():
         tf.cond(tf.constant(True), lambda: 0.0, lambda: 1.0)

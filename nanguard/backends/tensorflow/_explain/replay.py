@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -256,8 +256,10 @@ def of_replica(structure: Any, replica: int) -> Any:
 def leaves_of(structure: Any) -> list[Any]:
     try:
         return tf.nest.flatten(structure)
-    except TypeError:  # a dict whose keys cannot be sorted
-        return []
+    except TypeError:  # a dict whose keys cannot be sorted, as a `MonitoredSession` fetches
+        parts = structure.values() if isinstance(structure, Mapping) else structure
+        is_known = isinstance(structure, Mapping | list | tuple)
+        return [leaf for part in parts for leaf in leaves_of(part)] if is_known else []
 
 
 def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -26,8 +26,7 @@ def check_results(session: Any, fetches: Any, feed: Any, result: Any) -> None:
     if not any(map(_is_bad_number, numbers)) or (supervisor := notices.addressee()) is None:
         return
     # The script may be asking for the loss of the batch that has just been skipped.
-    skipped = any(each.skipped for each in list(supervisor.trackers.values()))
-    if not (skipped or thread.replaying):
+    if not (_has_just_skipped(supervisor) or thread.replaying):
         with supervisor.warn_on_error("the check of a value"):
             wanted = leaves_of(fetches)
             for fetch, number in zip(wanted, numbers, strict=False):
@@ -36,6 +35,18 @@ def check_results(session: Any, fetches: Any, feed: Any, result: Any) -> None:
                         supervisor, session, session.graph.as_graph_element(fetch), feed, number
                     )
                     return
+
+
+def on_nan_hook(original: Any, hook: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The hook that ends an `Estimator` on a NaN loss is not shown that of a skipped step."""
+    supervisor = notices.addressee()
+    if supervisor is not None and _has_just_skipped(supervisor):
+        return None
+    return original(hook, *args, **kwargs)
+
+
+def _has_just_skipped(supervisor: Supervisor) -> bool:
+    return any(each.skipped for each in list(supervisor.trackers.values()))
 
 
 def _is_bad_number(value: Any) -> bool:

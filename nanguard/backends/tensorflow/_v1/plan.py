@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from nanguard.backends.tensorflow._explain.replay import leaves_of
 from nanguard.backends.tensorflow._step.passes import Check, passes_of
 from nanguard.backends.tensorflow._step.variables import is_inexact
 from nanguard.backends.tensorflow._v1 import ancestry
@@ -28,7 +29,7 @@ def names_in(graph: tf.Graph, structure: Any) -> frozenset[str]:
 
 
 def _elements(graph: tf.Graph, structure: Any) -> Iterator[Any]:
-    for each in tf.nest.flatten(structure):
+    for each in leaves_of(structure):
         sparse = isinstance(each, tf.IndexedSlices | tf.SparseTensor)
         for part in (each.values, each.indices) if sparse else (each,):
             try:
