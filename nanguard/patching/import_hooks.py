@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import re
 import sys
 import threading
 from collections import Counter
@@ -13,6 +14,9 @@ from types import ModuleType
 from typing import Any
 
 Callback = Callable[[], None]
+
+# These import a framework, and the callbacks for that framework need them whole.
+_DELAYING = re.compile(r"nanguard\.(backends|integrations)\.|optax$")
 
 
 class _Watcher:
@@ -27,7 +31,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.waiting or name in self._searching:
+        if name in self._searching or not (name in self.waiting or _DELAYING.match(name)):
             return None
         self._searching.add(name)
         try:
