@@ -83,6 +83,14 @@ def test_install_guards_a_model_whose_weights_are_not_a_plain_list(installed, ki
     assert [each.step for each in installed] == [1, 3] and nanguard.scan(model).finite
 
 
+def test_a_model_that_is_never_built_and_callbacks_without_a_model_stop_nothing(installed):
+    idle, guard = keras.Sequential([keras.layers.Dense(1)]), Guard()
+    optimizer = guard.protect(keras.optimizers.SGD(), idle)
+    keras.callbacks.CallbackList([keras.callbacks.Callback()]).on_train_begin()
+    fit("sgd", epoch(range(2), bad=[1]), run_eagerly=True)
+    assert summary(installed) == [(1, "nonfinite", "skip")] and int(optimizer.iterations) == 0
+
+
 def step_for(model, optimizer):
     def train_step(x, y):
         with tf.GradientTape() as tape:

@@ -48,7 +48,7 @@ def _install(package: Any, settings: RunSettings) -> None:
 
 def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
     guarded = any(isinstance(each, GuardCallback) for each in callbacks.callbacks)
-    model = callbacks.model
+    model = getattr(callbacks, "model", None)
     # A custom loop may drive callbacks too. It has no train function, and so needs no new one.
     if not guarded and getattr(model, "train_function", None) and _can_attach(model):
         callback = _Attached(_guard_for(model))

@@ -22,7 +22,7 @@ from nanguard.backends.tensorflow._protect.graph_gate import Outcome
 from nanguard.backends.tensorflow._protect.optimizer import ProtectedVariables
 from nanguard.backends.tensorflow._step.passes import Pass, in_reach
 from nanguard.backends.tensorflow._step.update import CheckedTensors, Update, take_checked
-from nanguard.backends.tensorflow._step.variables import is_variable, key
+from nanguard.backends.tensorflow._step.variables import key, variables_of
 from nanguard.backends.tensorflow._step_call import (
     TrainingCall,
     after_replicas,
@@ -67,9 +67,7 @@ class Protection:
     ) -> ProtectedVariables:
         probe_untested_release()
         own, model = set(map(key, weights)), self.model()
-        everything = getattr(model, "weights", None) or getattr(model, "variables", ())
-        variables = filter(is_variable, everything)  # Keras 2 lists vocabularies too.
-        rest = [each for each in variables if key(each) not in own and not each.trainable]
+        rest = [each for each in variables_of(model) if key(each) not in own and not each.trainable]
         target = ProtectedVariables(self.supervisor, weights, state, rest, type(optimizer).__name__)
         target.model = self.model
         self.targets[label] = target
@@ -118,7 +116,7 @@ def unclaimed(keys: Collection[int], expected: bool = True) -> list[int]:
     claimed = {k for each in all_targets() if not each.by_hand for k in each.places.keys() & keys}
     for _, each in protections():
         if expected and not each.targets and each.idle_passes <= _MOST_IDLE_PASSES:
-            claimed.update(map(key, getattr(each.model(), "trainable_variables", ())))
+            claimed.update(key(it) for it in variables_of(each.model()) if it.trainable)
     return [each for each in keys if each not in claimed]
 
 

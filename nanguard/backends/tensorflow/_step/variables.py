@@ -46,6 +46,15 @@ def is_variable(candidate: Any) -> bool:
     return isinstance(native(candidate), tf.Variable)
 
 
+def variables_of(model: Any) -> list[Any]:
+    """Keras 2 lists vocabularies too, and raises until the first batch has built the model."""
+    try:
+        found = getattr(model, "weights", None) or getattr(model, "variables", ())
+    except ValueError:
+        return []
+    return list(filter(is_variable, found))
+
+
 def is_inexact(array: Any) -> bool:
     return array.dtype.is_floating or array.dtype.is_complex
 
