@@ -65,9 +65,11 @@ def facts_of(graph: tf.Graph) -> GraphFacts | None:
 def find_unseen_writes(graph: tf.Graph) -> None:
     """For a graph that was loaded from a SavedModel, or traced before the hooks were there."""
     facts = _facts_for(graph)
-    if not (facts.searched or facts.targets or facts.differentiates):
-        facts.searched, own = True, {id(each) for each in graph.variables if not each.trainable}
-        for each in written_variables(graph) if own else ():
+    if facts.searched or facts.targets or facts.differentiates:
+        return
+    facts.searched, own = True, {id(each) for each in graph.variables if not each.trainable}
+    if own and not any(isinstance(it, tf.distribute.DistributedValues) for it in graph.variables):
+        for each in written_variables(graph):
             if id(each) in own and is_inexact(each) and "nanguard" not in each.name:
                 facts.written.setdefault(id(each), Written(each, name_of(each), Kind.BUFFER))
 

@@ -168,8 +168,9 @@ def _match(
     for new, (slot, path) in enumerate(zip(graph.outs, results, strict=True)):
         sources = lineages.get(slot, Lineage()).sources - {slot}
         # One field may be made from another, as Haiku's corrected average is from its raw one.
-        named = any(_shared(paths[each], path) for each in sources)
-        alike = by_last_key.get(path[-1], ()) if path and not named else ()
+        key = path[-1] if path else ""
+        settled = any(key.isdigit() or _shared(paths[each], path) for each in sources)
+        alike = by_last_key.get(key, ()) if key and not settled else ()
         namesakes = [each for each in alike if same_field(each, new)]
         ranked = sorted(
             (each for each in {*sources, *namesakes} if _interchangeable(each, slot)),
