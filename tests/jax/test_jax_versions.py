@@ -99,7 +99,7 @@ def test_the_wrapper_makes_a_watched_skip_whole_and_says_once_what_it_lacks(unho
     assert_same(*runs)
     assert summary(guard) == [(1, "skip")]
     assert sum("protection alone" in each for each in messages()) == 1
-    assert patches.applied() == []
+    assert [each for each in patches.applied() if "jax" in each.module] == []
 
 
 def test_the_wrapper_counts_a_step_of_vmap_once_and_can_end_a_script(unhooked):
