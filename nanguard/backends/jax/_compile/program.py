@@ -235,8 +235,8 @@ class Program:
             try:
                 with _versions.on_mesh_of(args):
                     carry, results = self.rewriter.run(self.plan, self.open(head, earlier), args)
+                    sound = jnp.isfinite(carry.losses).all() if self._statistics else None
                     for old, new, *_ in self._statistics:
-                        sound = jnp.isfinite(carry.losses).all()
                         results[new] = choose(sound, results[new], args[old])
                     return *results, _packed(carry)
             except Exception as error:

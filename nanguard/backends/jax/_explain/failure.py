@@ -79,11 +79,15 @@ class _Recorded(Replayable):
         return self.data
 
 
+def is_from_callback(error: Exception) -> bool:
+    return "callback" in str(error).lower()
+
+
 def explain_failure(
     supervisor: Supervisor, plan: JaxprPlan, args: Sequence[Any], error: Exception
 ) -> None:
     """Reports the error of a compiled call if a NaN caused it, as with `equinox.error_if`."""
-    if not ("callback" in str(error).lower() and supervisor.policy.replay and usable(args)):
+    if not (is_from_callback(error) and supervisor.policy.replay and usable(args)):
         return
     finder = _CheckFinder(plan)
     with supervisor.warn_on_error("the diagnosis"), own_calls(), _versions.unrestricted():

@@ -15,7 +15,7 @@ from nanguard.backends.jax._compile.graph import markers_in
 from nanguard.backends.jax._compile.pairs import dotted
 from nanguard.backends.jax._compile.program import Program, RewriteError, is_guarded_form
 from nanguard.backends.jax._compile.rewrite import covers
-from nanguard.backends.jax._explain.failure import explain_failure
+from nanguard.backends.jax._explain.failure import explain_failure, is_from_callback
 from nanguard.backends.jax._explain.labels import label_arguments
 from nanguard.backends.jax._explain.trial import remember_call
 from nanguard.backends.jax._hooked import calls
@@ -163,7 +163,7 @@ def _call(program: Program, *given: Any) -> list[Any] | None:
 
 def _try_without_checks(program: Program, args: list[Any], error: Exception) -> list[Any] | None:
     """The results of a first call that XLA could not compile or fit, if the checks were why."""
-    if program.has_run or "callback" in str(error).lower() or any(map(is_deleted, args)):
+    if program.has_run or is_from_callback(error) or any(map(is_deleted, args)):
         return None
     try:
         with _versions.unrestricted():

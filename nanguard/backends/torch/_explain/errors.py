@@ -15,7 +15,7 @@ import torch
 
 from nanguard.backends.torch._explain.flight import kinds
 from nanguard.backends.torch._explain.flight.recording import Flight
-from nanguard.backends.torch._explain.replay.plan import Setting
+from nanguard.backends.torch._explain.replay.plan import Setting, is_bad_number
 from nanguard.backends.torch._explain.source import LogReplay
 from nanguard.backends.torch._protect.parameters import holds_floats
 from nanguard.core.incident import NonFiniteError
@@ -97,7 +97,7 @@ def _goals(flight: Flight, error: BaseException, chain: list[BaseException]) -> 
     by_message, by_check = is_about_numbers(error), _is_a_check(error)
     if _NO_GRAPH in str(error):
         reads = [each for each in entries if each.kind & kinds.READS][-_MOST_READS:]
-        return [it for it in reads if _tests_numbers(it) or _is_bad_number(it.note)]
+        return [it for it in reads if _tests_numbers(it) or is_bad_number(it.note)]
     if flight.failed is not None and flight.failed[1] in map(id, chain):
         failed = flight.failed[0]
         return [failed] if by_message or (by_check and _suspects(error)) else []
@@ -180,10 +180,6 @@ def _is_assertion_on_values(error: BaseException) -> bool:
 
 def _is_finite_number(note: Any) -> bool:
     return type(note) is float and math.isfinite(note)
-
-
-def _is_bad_number(note: Any) -> bool:
-    return type(note) is float and not math.isfinite(note)
 
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -136,9 +136,9 @@ class Plan:
                 yield writers[taken[root] - 1]
         if entry.kind == kinds.GRADIENT:
             yield from (it for it in self._passes if self._since <= it.number < entry.number)
-        if any(map(_is_bad_number, leaves_in([entry.args, entry.kwargs]))):  # through `item`
+        if any(map(is_bad_number, leaves_in([entry.args, entry.kwargs]))):  # through `item`
             reads = (it for it in self._before(entry) if it.kind & kinds.READS)
-            yield from [each for each in reads if _is_bad_number(each.note)][-1:]
+            yield from [each for each in reads if is_bad_number(each.note)][-1:]
 
     def _meet(self, outside: Outside, user: Entry) -> Iterable[Entry]:
         self.outside[outside] = min(self.outside.get(outside, user.number), user.number)
@@ -199,5 +199,5 @@ def function_of(entry: Entry) -> Any:
     return function() if type(function) is weakref.ref else function
 
 
-def _is_bad_number(value: Any) -> bool:
+def is_bad_number(value: Any) -> bool:
     return type(value) is float and not math.isfinite(value)
